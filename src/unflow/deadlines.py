@@ -1,0 +1,26 @@
+"""A time limit on the calls that a thread makes, which loops in a model honour."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from unflow.errors import DeadlineError
+
+expiry: ContextVar[float | None] = ContextVar("expiry", default=None)
+"""The `time.monotonic()` at which the current call must stop."""
+
+
+@contextlib.contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    token = expiry.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        expiry.reset(token)
+
+
+def check() -> None:
+    limit = expiry.get()
+    if limit is not None and time.monotonic() > limit:
+        raise DeadlineError("the call ran past its deadline")
