@@ -1,0 +1,143 @@
+"""What the two checkpoint formats share: named tensors, each stored whole or in slices."""
+
+import abc
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unflow import dtypes
+from unflow.dtypes import Array, DType
+from unflow.errors import Error, FileError, UnsupportedError
+from unflow.formats import slices
+from unflow.formats.slices import Region, Shape
+from unflow.proto import TensorShapeProto, VersionDef
+from unflow.proto.arrays import count_elements
+
+_ALIGNMENT = 64
+_FORMAT_VERSION = 1  # Of both formats.
+
+
+@dataclass(slots=True)
+class StoredTensor:
+    datatype: int
+    shape: Shape
+    parts: dict[Region, Any] = field(default_factory=dict)  # Each format's own note of where a part is.
+
+
+class Checkpoint(Mapping[str, Array], abc.ABC):
+    """Tensors by name. Each look-up reads a fresh array from disk and verifies it; threads may share one."""
+
+    # A Mapping would compare by reading everything.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        self._tensors: dict[str, StoredTensor] = {}
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.prefix}: {len(self)} tensors>"
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._tensors:
+            raise KeyError(name)
+        return self.read(name)
+
+    def spec(self, name: str) -> tuple[int, Shape]:
+        """A tensor's data type number and shape, without reading it."""
+        tensor = self._find(name)
+        return tensor.datatype, tensor.shape
+
+    def read(self, name: str, shape_and_slice: str = "") -> Array:
+        """A tensor, or the part of it that a slice in RestoreV2's notation names, however it was saved."""
+        tensor = self._find(name)
+        try:
+            wanted = slices.parse_spec(shape_and_slice, tensor.shape) if shape_and_slice else None
+        except Error as error:
+            raise Error(f"tensor {name!r} of {self.prefix}: {error}") from None
+        try:
+            return self._read_region(name, tensor, wanted or slices.whole(tensor.shape))
+        except MemoryError:
+            message = (
+                f"tensor {name!r} of {self.prefix}, of shape {list(tensor.shape)}, does not fit in memory"
+            )
+            raise Error(message, code="RESOURCE_EXHAUSTED") from None
+
+    @abc.abstractmethod
+    def _read_part(self, name: str, part: Any, out: Array) -> None:
+        """Fill `out`, which is contiguous and has the part's shape and dtype."""
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
+            close = difflib.get_close_matches(name, self._tensors, n=1, cutoff=0.8)
+            hint = f"; the closest is {close[0]!r}" if close else ""
+            raise FileError(f"the checkpoint {self.prefix} has no tensor {name!r}{hint}", code="NOT_FOUND")
+        return self._tensors[name]
+
+    def _read_region(self, name: str, tensor: StoredTensor, wanted: Region) -> Array:
+        dtype = dtypes.from_datatype(tensor.datatype)
+        shape = slices.shape_of(wanted)
+        if wanted in tensor.parts:
+            out = _allocate(shape, dtype)
+            self._read_part(name, tensor.parts[wanted], out)
+            return out
+
+        overlaps = {region: common for region in tensor.parts if (common := slices.intersect(region, wanted))}
+        if not _tile(list(overlaps.values()), math.prod(shape)):
+            raise FileError(f"the slices of tensor {name!r} in {self.prefix} leave a gap or overlap")
+        out = _allocate(shape, dtype)
+        for region, common in overlaps.items():
+            target = out[slices.index_within(wanted, common)]
+            if common == region and target.flags.c_contiguous:
+                self._read_part(name, tensor.parts[region], target)
+            else:
+                target[...] = self._read_region(name, tensor, region)[slices.index_within(region, common)]
+        return out
+
+
+def checked_shape(declared: TensorShapeProto) -> Shape:
+    shape = tuple([dim.size for dim in declared.dim[:]])
+    count_elements(shape)
+    return shape
+
+
+def check_version(path: Path, version: VersionDef) -> None:
+    if version.min_consumer > _FORMAT_VERSION or _FORMAT_VERSION in version.bad_consumers:
+        raise UnsupportedError(f"{path} is in version {version.producer} of its format, which is too new")
+
+
+def _allocate(shape: Shape, dtype: DType) -> Array:
+    """An uninitialised array, aligned for vector instructions."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def _tile(regions: list[Region], size: int) -> bool:
+    """Whether the regions are disjoint and have `size` elements in all."""
+    if sum(math.prod(slices.shape_of(region)) for region in regions) != size:
+        return False
+    if len(regions) < 2:
+        return True
+    starts, stops = np.array(sorted(regions)).transpose(2, 0, 1)
+    # Sorted by their start on the first axis, only those that start before a region stops can meet it.
+    for index, end in enumerate(np.searchsorted(starts[:, 0], stops[:, 0])):
+        rivals = slice(index + 1, end)
+        if ((starts[rivals] < stops[index]) & (starts[index] < stops[rivals])).all(axis=1).any():
+            return False
+    return True

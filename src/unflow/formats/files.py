@@ -1,0 +1,97 @@
+"""Opening files, and saying what is wrong with those that cannot be read."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from typing import TypeAlias
+
+from unflow.errors import FileError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_HEAD_BYTES = 512
+_EXPORT = "Load it with Keras, call model.export(FOLDER), and give unflow that folder."
+_ORIGINAL = "Give unflow the SavedModel or frozen graph that it was converted from."
+_UNPACK = "Unpack it first."
+KERAS = f"a Keras model, which needs Keras's Python code to run. {_EXPORT}"
+_HDF5 = f"an HDF5 file of a Keras model or its weights, which needs Keras's Python code to run. {_EXPORT}"
+_TFLITE = f"a TensorFlow Lite model. {_ORIGINAL}"
+_ONNX = f"an ONNX model, which ONNX Runtime runs as it is. {_ORIGINAL}"
+_PYTORCH = "a PyTorch model or a Python pickle. unflow runs TensorFlow's SavedModels and graphs."
+
+_BY_CONTENT = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.",
+    rb"\x89HDF\r\n": _HDF5,
+    rb"....TFL3": _TFLITE,
+    rb"PK\x03\x04.{26}metadata\.json": KERAS,
+    rb"PK\x03\x04": f"a ZIP archive. {_UNPACK}",
+    rb"\x1f\x8b\x08": f"compressed with gzip. {_UNPACK}",
+    rb"BZh[1-9]1AY": f"compressed with bzip2. {_UNPACK}",
+    rb"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
+    rb"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
+    rb"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
+    rb".{257}ustar": f"a tar archive. {_UNPACK}",
+    rb"(?i)\s*<(!doctype html|html)": "a web page. Download the file itself, not the page that shows it.",
+    rb"\xff\xfe.\x00|\xfe\xff\x00": "text in UTF-16. Save it as UTF-8.",
+}
+BY_SUFFIX = {
+    ".keras": KERAS,
+    ".h5": _HDF5,
+    ".hdf5": _HDF5,
+    ".tflite": _TFLITE,
+    ".onnx": _ONNX,
+    ".pt": _PYTORCH,
+    ".pth": _PYTORCH,
+    ".pkl": _PYTORCH,
+    ".cpb": "a SavedModel in TensorFlow's experimental chunked format. Export it without that format.",
+}
+
+
+def os_error(path: StrPath, error: OSError) -> FileError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        if os.path.islink(path):
+            return FileError(f"{path} links to {os.readlink(path)}, which does not exist", code="NOT_FOUND")
+        return FileError(f"{path} does not exist", code="NOT_FOUND")
+    code = "PERMISSION_DENIED" if isinstance(error, PermissionError) else "UNKNOWN"
+    return FileError(f"{path}: {error.strerror or error}", code=code)
+
+
+def size_of(path: Path) -> int:
+    """The size of a regular file. Anything else is refused: reading a pipe or a device may never end."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise os_error(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise FileError(f"{path} is not a regular file")
+    return status.st_size
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    """Up to `size` bytes."""
+    try:
+        with open(path, "rb") as stream:
+            stream.seek(offset)
+            return stream.read(size)
+    except OSError as error:
+        raise os_error(path, error) from None
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        raise os_error(folder, error) from None
+
+
+def recognise(head: bytes) -> str | None:
+    """What a file that starts with these bytes is, and what to do about it."""
+    return next((what for magic, what in _BY_CONTENT.items() if re.match(magic, head, re.DOTALL)), None)
+
+
+def unreadable(path: Path, fault: str) -> FileError:
+    """The error for a file that did not parse: what it is instead if that is plain, or else `fault`."""
+    head = read_range(path, 0, _HEAD_BYTES)
+    what = recognise(head) if head else "empty. Copy or export it again."
+    return FileError(f"{path} is {what}" if what else f"{path} {fault}")

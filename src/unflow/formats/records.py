@@ -1,0 +1,69 @@
+"""TFRecord files. A record is its length, that length's checksum, its data and the data's checksum."""
+
+import contextlib
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from typing import IO, Literal
+
+from unflow.errors import FileError
+from unflow.formats.checksums import crc32c, mask
+from unflow.formats.files import StrPath, os_error, recognise
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+_MAX_READ = 64 << 20
+
+
+def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
+    """The records of a path or an open binary file, one at a time, with their checksums verified."""
+    with _opened(source, "rb") as (stream, name):
+        for number in itertools.count(1):
+            header = _read(stream, _HEADER.size)
+            if not header:
+                return
+            if len(header) < _HEADER.size:
+                raise FileError(f"{name} is cut short in record {number}")
+            size, checksum = _HEADER.unpack(header)
+            if mask(crc32c(header[:8])) != checksum:
+                if number == 1:
+                    what = recognise(header + stream.read(512)) or "not an uncompressed TFRecord file"
+                    raise FileError(f"{name} is {what}")
+                raise FileError(f"{name} is damaged: the length of record {number} fails its checksum")
+            record, footer = _read(stream, size), _read(stream, _FOOTER.size)
+            if len(footer) < _FOOTER.size:
+                raise FileError(f"{name} is cut short in record {number}")
+            if _FOOTER.pack(mask(crc32c(record))) != footer:
+                raise FileError(f"{name} is damaged: record {number} fails its checksum")
+            yield record
+
+
+def write_records(destination: StrPath | IO[bytes], records: Iterable[bytes]) -> None:
+    """Write records to a path, which is overwritten, or to an open binary file, which stays open."""
+    with _opened(destination, "wb") as (stream, _):
+        for record in records:
+            header = _HEADER.pack(len(record), mask(crc32c(len(record).to_bytes(8, "little"))))
+            stream.write(b"".join((header, record, _FOOTER.pack(mask(crc32c(record))))))
+
+
+@contextlib.contextmanager
+def _opened(file: StrPath | IO[bytes], mode: Literal["rb", "wb"]) -> Iterator[tuple[IO[bytes], str]]:
+    if not isinstance(file, str | os.PathLike):
+        yield file, str(getattr(file, "name", "") or "the stream")
+        return
+    try:
+        stream = open(file, mode)  # noqa: SIM115
+    except OSError as error:
+        raise os_error(file, error) from None
+    with stream:
+        yield stream, os.fspath(file)
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    """`size` bytes, or all that are left. Memory follows what arrives, not what a header claims."""
+    pieces = []
+    while size and (piece := stream.read(min(size, _MAX_READ))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
