@@ -1,6 +1,7 @@
 """Keeps a model from reading outside its own folder."""
 
 import os
+import re
 from pathlib import Path
 
 from unflow.errors import Error
@@ -11,7 +12,7 @@ def resolve_inside(folder: StrPath, name: StrPath | bytes) -> Path:
     """The real path of a file that a model names, relative to its folder or absolute. It need not exist.
 
     Links are followed, and must end inside the folder or, for a model in Hugging Face's cache,
-    among the files of the same repository.
+    at one of the cache's blobs.
     """
     text = os.fsdecode(name)
     if "\0" in text:
@@ -30,10 +31,16 @@ def resolve_inside(folder: StrPath, name: StrPath | bytes) -> Path:
 
 
 def _is_cached_with(root: Path, target: Path) -> bool:
-    """In Hugging Face's cache, `models--NAME/snapshots/REVISION/...` links to `models--NAME/blobs/HASH`."""
-    repository = target.parent.parent
-    return (
-        target.parent.name == "blobs"
-        and repository.name.startswith(("models--", "datasets--", "spaces--"))
-        and repository / "snapshots" in root.parents
-    )
+    """Whether the folder is a snapshot in Hugging Face's cache, and the target one of that cache's blobs.
+
+    `CACHE/models--NAME/snapshots/REVISION/...` links to `CACHE/models--NAME/blobs/HASH`, which may
+    link on to `CACHE/blobs/HA/HASH`.
+    """
+    for snapshots in root.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and re.match("(model|dataset|space)s--", repository.name):
+            stores = (repository / "blobs", repository.parent / "blobs" / target.name[:2])
+            return (
+                target.parent in stores and re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", target.name) is not None
+            )
+    return False

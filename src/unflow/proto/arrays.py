@@ -99,6 +99,7 @@ class _Codec:
         else:
             if self.item.kind in "iu":
                 values = wire.encode_varints(values, 8 * self.item.itemsize)
+                _check_size(values.nbytes)
             message.MergeFromString(b"".join((wire.field_header(self.number, values.nbytes), values.data)))
 
     def _write_objects(self, field: Any, items: list[Any]) -> None:
@@ -185,10 +186,13 @@ def _fill(values: Array, codec: _Codec, shape: list[int], limit: int) -> Array:
     count = math.prod(shape)
     if len(values) > 1:
         limit = min(limit, MAX_MESSAGE_BYTES)
-    if count * codec.dtype.itemsize > limit:
+    size = count * codec.dtype.itemsize
+    if codec.field == "string_val" and len(values):  # Shared here, but copied by the first op.
+        size += (count - len(values)) * len(values[-1])
+    if size > limit:
         raise Error(
-            f"filling shape {shape} from {len(values)} values would take {count * codec.dtype.itemsize:,} "
-            f"bytes; the limit is {limit:,}"
+            f"filling shape {shape} from {len(values)} values would take {size:,} bytes; "
+            f"the limit is {limit:,}"
         )
     if len(values) == 0:
         values = np.array([_BLANKS[codec.field]() if codec.dtype.hasobject else 0], codec.dtype)
@@ -215,27 +219,41 @@ def from_array(
     the like. `datatype` names a type that NumPy does not tell apart, such as `DT_QINT8` for int8.
     """
     if not isinstance(array, np.ndarray):
-        source, array = array, np.asarray(array)
-        if array.dtype.kind in "SU":  # These drop trailing zero bytes.
-            array = np.array(source, object)
+        array = _convert(array)
     natural = dtypes.to_datatype(array.dtype)
     if datatype is None:
         datatype = natural
     elif dtypes.from_datatype(datatype) != dtypes.from_datatype(natural):
         raise Error(f"an array of {array.dtype} cannot be written as {pb.DataType.Name(datatype)}")
-    if array.nbytes > MAX_MESSAGE_BYTES:
-        raise Error(f"the array has {array.nbytes:,} bytes, and a message holds less than 2 GiB")
 
     message: Tensor = kind() if isinstance(kind, type) else kind
     is_eas = isinstance(message, pb.ArrayProto)
     codec = _codec(is_eas, datatype)
+    typed_fields = typed_fields or is_eas or codec.dtype.hasobject
+    _check_size(array.size * max(codec.dtype.itemsize, codec.item.itemsize if typed_fields else 0))
     message.ParseFromString(_header(is_eas, datatype, array.shape))
     values = array.astype(codec.dtype, copy=False).ravel()
-    if typed_fields or is_eas or codec.dtype.hasobject:
+    if typed_fields:
         codec.write(message, values)
     else:
         message.tensor_content = values.tobytes()
     return message
+
+
+def _convert(values: ArrayLike) -> Array:
+    try:
+        array = np.asarray(values)
+    except UnicodeError:  # Bytes among text.
+        return np.array(values, object)
+    except ValueError as error:
+        raise Error(f"the value is not an array: {error}") from None
+    # NumPy's own string dtypes drop trailing zero bytes.
+    return np.array(values, object) if array.dtype.kind in "SU" else array
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise Error(f"the array takes {size:,} bytes, and a message holds less than 2 GiB")
 
 
 @functools.lru_cache(maxsize=1024)
