@@ -226,7 +226,7 @@ def from_array(
     elif dtypes.from_datatype(datatype) != dtypes.from_datatype(natural):
         raise Error(f"an array of {array.dtype} cannot be written as {pb.DataType.Name(datatype)}")
 
-    message: Tensor = kind() if isinstance(kind, type) else kind
+    message = kind() if isinstance(kind, type) else kind
     is_eas = isinstance(message, pb.ArrayProto)
     codec = _codec(is_eas, datatype)
     typed_fields = typed_fields or is_eas or codec.dtype.hasobject
