@@ -1,5 +1,7 @@
 """The errors that unflow raises."""
 
+from typing import NamedTuple
+
 
 class Error(Exception):
     """The base of all unflow's errors. Raised as it is when an op objects to its data.
@@ -37,3 +39,22 @@ class DeadlineError(Error):
     """A call ran past its deadline."""
 
     code = "DEADLINE_EXCEEDED"
+
+
+class Origin(NamedTuple):
+    """A node of a model, as an error or a printed plan names it."""
+
+    name: str
+    op: str
+
+    def blame(self, cause: Exception) -> Error:
+        """The error to raise for what went wrong at this node. One that names its node stays as it is."""
+        if not isinstance(cause, Error):
+            code = "RESOURCE_EXHAUSTED" if isinstance(cause, MemoryError | RecursionError) else None
+            error = Error(str(cause) or type(cause).__name__, code=code)
+            error.__cause__ = cause
+            return self.blame(error)
+        if cause.node is None and self.name:
+            cause.node = self.name
+            cause.args = (f"node {self.name!r} ({self.op}): {cause}",)
+        return cause

@@ -1,0 +1,222 @@
+"""Turns a program into a Python function, so that a call looks nothing up.
+
+The source holds only names that are made here. All that comes from the model (constants, attrs,
+node names) reaches it as the values of those names.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unflow import deadlines
+from unflow.compiler import runtime
+from unflow.compiler.partition import Region, partition
+from unflow.core import prims as p
+from unflow.core.values import Apply, Block, Staged, Tensor, as_tensor
+from unflow.errors import Error, Origin
+
+log = logging.getLogger("unflow")
+
+
+class Options(NamedTuple):
+    threads: int = 1
+    compile: bool = True
+    """Off, every call walks the graph on NumPy."""
+    rewrite: bool = True
+    """Off, the program stays as the ops recorded it."""
+    lower_all: bool = False
+    """On, even the smallest region goes to ONNX Runtime."""
+    strict: bool = False
+    """On, a failure to compile is raised and not worked around, and host results are held to their types."""
+
+
+class Plan:
+    """`run` takes the block's params and returns a tuple. Pass what it raises to `blame`."""
+
+    def __init__(self, block: Block, options: Options) -> None:
+        self.block = block
+        writer = _Writer(options)
+        name = writer.function(block.params, lambda body: body.returning(block, 1))
+        self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
+        exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
+        self.run: Callable[..., tuple[Any, ...]] = self._namespace[name]
+        if not all(type(step) is Region for step in self.steps[block]):
+            self.run = np.errstate(all="ignore")(self.run)
+
+    def blame(self, error: Exception) -> Error:
+        if isinstance(error, _WrongType):
+            raise error
+        origin, traceback = Origin("", ""), error.__traceback__
+        while traceback is not None:
+            if traceback.tb_frame.f_globals is self._namespace:
+                origin = self._origins[traceback.tb_lineno - 1] or origin
+            traceback = traceback.tb_next
+        return origin.blame(error)
+
+
+class _WrongType(AssertionError):
+    pass
+
+
+def _verify(array: Any, value: Staged) -> None:
+    dtype, shape, _ = value.type
+    sizes_agree = shape is None or (
+        len(shape) == array.ndim and all(type(a) is not int or a == b for a, b in zip(shape, array.shape))
+    )
+    if not sizes_agree or (dtype is not None and dtype != array.dtype):
+        name = value.producer and value.producer.primitive
+        raise _WrongType(f"{name} gave {array.dtype}{array.shape}, and its rule says {dtype}{shape}")
+
+
+class _Writer:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.lines: list[str] = []
+        self.origins: list[Origin | None] = []
+        self.steps: dict[Block, list[Apply | Region]] = {}
+        self.namespace: dict[str, Any] = {"as_tensor": as_tensor, "check_deadline": deadlines.check}
+        self._globals: dict[int, str] = {}
+        self._serials = itertools.count()
+
+    def constant(self, value: Any) -> str:
+        if id(value) not in self._globals:
+            if type(value) is np.ndarray:
+                value.flags.writeable = False  # A view of it may be returned to the caller.
+            self._globals[id(value)] = name = self.fresh("c")
+            self.namespace[name] = value
+        return self._globals[id(value)]
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._serials)}"
+
+    def function(self, params: Sequence[Staged], write: Callable[[_Body], None]) -> str:
+        name, body = self.fresh("f"), _Body(self)
+        body.line(0, f"def {name}({', '.join(map(body.define, params))}):")
+        write(body)
+        self.lines += body.lines
+        self.origins += body.origins
+        return name
+
+
+class _Body:
+    """One generated function. Each conditional and loop has its own, so nesting has no limit."""
+
+    def __init__(self, writer: _Writer) -> None:
+        self.writer = writer
+        self.lines: list[str] = []
+        self.origins: list[Origin | None] = []
+        self.names: dict[Staged, str] = {}
+        self._spare: list[str] = []
+
+    def line(self, depth: int, text: str, origin: Origin | None = None) -> None:
+        self.lines.append("    " * depth + text)
+        self.origins.append(origin)
+
+    def define(self, value: Staged) -> str:
+        # Taking over the name of a value that is done with frees its memory.
+        self.names[value] = self._spare.pop() if self._spare else self.writer.fresh("v")
+        return self.names[value]
+
+    def name(self, value: Tensor) -> str:
+        return self.names[value] if type(value) is Staged else self.writer.constant(value)
+
+    def listed(self, values: Iterable[Tensor]) -> str:
+        return "".join(f"{self.name(value)}, " for value in values)
+
+    def returning(self, block: Block, depth: int) -> None:
+        self.block(block, depth)
+        self.line(depth, f"return ({self.listed(block.results)})")
+
+    def block(self, block: Block, depth: int, used_later: Iterable[Staged] = ()) -> None:
+        steps = self.writer.steps[block] = partition(block, lower_all=self.writer.options.lower_all)
+        inputs = [step.inputs if isinstance(step, Region) else step.inputs() for step in steps]
+        last_use = {value: index for index, values in enumerate(inputs) for value in values}
+        for value in (*used_later, *block.results):
+            if type(value) is Staged:
+                last_use[value] = len(steps)
+        for index, step in enumerate(steps):
+            if isinstance(step, Region):
+                self._region(step, depth)
+            elif step.blocks:
+                self._control(step, inputs[index], depth)
+            else:
+                self._host(step, depth)
+            for value in dict.fromkeys(inputs[index]):
+                if last_use[value] == index and value.block is block and value.producer:
+                    self._spare.append(self.names[value])
+
+    def _targets(self, values: Iterable[Staged]) -> str:
+        return "".join(f"{self.define(value)}, " for value in values)
+
+    def _host(self, apply: Apply, depth: int) -> None:
+        constant, primitive = self.writer.constant, apply.primitive
+        arguments = self.listed(apply.operands)
+        function = primitive.specialize(*apply.operands, **apply.params)
+        if function is None:
+            function = primitive.numpy
+            arguments += "".join(f"{key}={constant(value)}, " for key, value in apply.params.items())
+        call = f"{constant(function)}({arguments})"
+        if apply.outputs:
+            call = f"{self._targets(apply.outputs) if apply.many else self.define(apply.outputs[0])} = {call}"
+        self.line(depth, call, apply.node)
+        for output in apply.outputs:
+            if not output.type.shape:  # NumPy may have returned a bare scalar.
+                self.line(depth, f"{self.names[output]} = as_tensor({self.names[output]})")
+            if self.writer.options.strict:
+                self.line(depth, f"{constant(_verify)}({self.names[output]}, {constant(output)})", apply.node)
+
+    def _region(self, region: Region, depth: int) -> None:
+        constant, options = self.writer.constant, self.writer.options
+        try:
+            session = runtime.Session(region, options.threads)
+        except Exception:
+            if options.strict:
+                raise
+            log.debug("ONNX Runtime cannot compile a region, which runs on NumPy", exc_info=True)
+            for apply in region.applies:
+                self._host(apply, depth)
+            return
+        feeds = ", ".join(f"{constant(name)}: {self.name(value)}" for name, value in session.feeds.items())
+        replay = f"{constant(functools.partial(runtime.replay, region))}({self.listed(region.inputs)})"
+        targets = self._targets(region.outputs)
+        guard = "_, " * (len(session.output_names) - len(region.outputs))
+        constant(session)
+        self.line(depth, "try:")
+        self.line(
+            depth + 1,
+            f"{targets}{guard}= {constant(session.run)}({constant(session.output_names)}, {{{feeds}}}, None)",
+        )
+        self.line(depth, "except Exception:")
+        self.line(depth + 1, f"({targets}) = {replay}")
+
+    def _control(self, apply: Apply, inputs: list[Staged], depth: int) -> None:
+        params = list(dict.fromkeys(inputs))
+        write = _Body._loop if apply.primitive is p.loop_p else _Body._branch
+        call = f"{self.writer.function(params, lambda body: write(body, apply))}({self.listed(params)})"
+        self.line(depth, f"({self._targets(apply.outputs)}) = {call}", apply.node)
+
+    def _branch(self, apply: Apply) -> None:
+        self.line(1, f"index = {self.name(apply.operands[0])}.item()")
+        for index, block in enumerate(apply.blocks[:-1]):
+            self.line(1, f"if index == {index}:")
+            self.returning(block, 2)
+        self.returning(apply.blocks[-1], 1)
+
+    def _loop(self, apply: Apply) -> None:
+        test, body = apply.blocks
+        first = self.listed(apply.operands)
+        values = self._targets(test.params)
+        self.line(1, f"({values}) = ({first})")
+        self.line(1, "while True:")
+        self.block(test, 2, used_later=body.uses())
+        self.line(2, f"if not {self.name(test.results[0])}:")
+        self.line(3, f"return ({values})")
+        self.block(body, 2)
+        self.line(2, f"({values}) = ({self.listed(body.results)})")
+        self.line(2, "check_deadline()")

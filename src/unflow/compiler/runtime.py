@@ -1,0 +1,76 @@
+"""Runs a region on ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unflow.compiler.partition import Region
+from unflow.core.onnx_builder import Builder
+from unflow.core.values import Apply, Staged
+from unflow.dtypes import Array
+
+_FATAL_ONLY = 4
+
+
+def import_onnxruntime() -> Any:
+    # It reports usage over the network unless this is set before it loads; its own switch comes too late.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # For a process that had loaded it already.
+    return onnxruntime
+
+
+def lower(g: Builder, applies: Sequence[Apply]) -> None:
+    for apply in applies:
+        results = apply.primitive.onnx(g, *apply.operands, **apply.params)
+        g.names.update(zip(apply.outputs, results if isinstance(results, tuple | list) else [results]))
+
+
+def replay(region: Region, *arguments: Array) -> list[Array]:
+    """Run a region by its NumPy rules. They give the error, with its node, wherever the runtime fails."""
+    values = dict(zip(region.inputs, arguments))
+    with np.errstate(all="ignore"):
+        for apply in region.applies:
+            operands = tuple(values[x] if type(x) is Staged else x for x in apply.operands)
+            try:
+                results = apply.primitive.evaluate(operands, apply.params)
+            except Exception as error:
+                raise apply.node.blame(error) from error.__cause__
+            values.update(zip(apply.outputs, results if type(results) is tuple else [results]))
+    return [values[output] for output in region.outputs]
+
+
+class Session:
+    """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first."""
+
+    def __init__(self, region: Region, threads: int) -> None:
+        g = Builder()
+        g.names.update((value, g.fresh()) for value in region.inputs)
+        lower(g, region.applies)
+        self.output_names = [g.Identity(value) for value in region.outputs]
+        if g.guards:
+            self.output_names.append(g.Sum(*g.guards))
+        model, constants = g.model(region.inputs, self.output_names)
+        used = {info.name for info in model.graph.input}
+        self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
+
+        ort = import_onnxruntime()
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY  # A failed run is reported by `replay`.
+        options.intra_op_num_threads = (
+            threads if any(apply.primitive.heavy for apply in region.applies) else 1
+        )
+        self._constants = [
+            ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(a)) for a in constants.values()
+        ]
+        options.add_external_initializers(list(constants), self._constants)
+        session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        self.run: Callable[..., list[Array]] = (
+            session._sess.run
+        )  # The wrapper checks again what plans ensure.
+        self._session = session

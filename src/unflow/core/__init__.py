@@ -1,0 +1,1 @@
+"""Values, primitives and staging: what ops are written in, and what the compiler works on."""

@@ -1,0 +1,181 @@
+"""Primitives that combine the elements along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+
+from unflow import dtypes
+from unflow.core.onnx_builder import Builder
+from unflow.core.prims.elementwise import BOOLS, FLOAT32, FLOATS, NUMBERS, through_float32
+from unflow.core.prims.layout import expand_dims, squeeze
+from unflow.core.prims.shapes import canonical_axes, is_shape_arithmetic, on_sizes
+from unflow.core.sizes import at_most, same
+from unflow.core.tracing import Primitive
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, int32, int64
+from unflow.errors import Error
+
+Axes = tuple[int, ...]
+
+
+class Reduction(Primitive):
+    """Over `axes`, which are sorted, non-negative and at least one. They leave the result."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], onnx: str, onnx_dtypes: Container[DType]
+    ) -> None:
+        super().__init__(name)
+        self._function, self._onnx, self.onnx_dtypes = function, onnx, onnx_dtypes
+
+    def __call__(self, x: Tensor, axes: Any, keepdims: bool = False) -> Tensor:
+        axes = canonical_axes(axes, x.ndim)
+        reduced = super().__call__(x, axes=axes) if axes else x
+        return expand_dims(reduced, axes) if keepdims and axes else reduced
+
+    def numpy(self, x: Array, *, axes: Axes) -> Array:
+        return self._function(x, axes)
+
+    def result(self, x: Tensor, *, axes: Axes) -> Type:
+        return Type(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+    def simplify(self, x: Tensor, *, axes: Axes) -> Tensor | None:
+        if all(same(x.shape[axis], 1) for axis in axes):
+            return squeeze(x, axes)
+        if self in (reduce_sum, reduce_prod) and is_shape_arithmetic(x):
+            return on_sizes(lambda elements: self._function(elements, axes), x)
+        return None
+
+    def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
+        return g.node(self._onnx, x, g.int64s(axes), keepdims=0)
+
+
+class Mean(Reduction):
+    def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
+        if not all(at_most(1, x.shape[axis]) for axis in axes):  # The runtime's empty mean is 0, not NaN.
+            count = g.ReduceProd(g.Gather(g.Shape(x), g.int64s(axes)), keepdims=0)
+            return g.Div(g.ReduceSum(x, g.int64s(axes), keepdims=0), g.cast(count, x.dtype))
+        return super().onnx(g, x, axes=axes)
+
+
+class Extremum(Reduction):
+    def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
+        extremum = super().onnx(g, x, axes=axes)
+        if x.dtype not in FLOATS:
+            return extremum
+        # The runtime skips NaN. A sum of magnitudes is NaN exactly when an element is.
+        total = g.ReduceSum(g.Abs(x), g.int64s(axes), keepdims=0)
+        return g.Where(g.IsNaN(total), total, extremum)
+
+
+class Logical(Reduction):
+    def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
+        every = self is reduce_all
+        count = g.ReduceSum(g.cast(g.Not(x) if every else x, int32), g.int64s(axes), keepdims=0)
+        return g.node("Equal" if every else "Greater", count, np.zeros((), int32))
+
+
+def _accumulating(ufunc: np.ufunc) -> Callable[[Array, Axes], Array]:
+    def reduce(x: Array, axes: Axes) -> Array:
+        if dtypes.is_narrow_float(x.dtype):
+            return ufunc.reduce(x.astype(np.float32), axes).astype(x.dtype)
+        return ufunc.reduce(x, axes, x.dtype)  # NumPy alone would widen int32.
+
+    return reduce
+
+
+def _mean(x: Array, axes: Axes) -> Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not dtypes.is_integer(x.dtype):
+        return through_float32(lambda x: np.add.reduce(x, axes) / x.dtype.type(count))(x)
+    total = np.add.reduce(x, axes, np.uint64 if x.dtype.kind == "u" else int64)
+    return ((total - np.fmod(total, max(count, 1))) // max(count, 1)).astype(x.dtype)
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value of a dtype, which for floats are the infinities."""
+    return (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtypes.is_integer(dtype) else (-np.inf, np.inf)
+
+
+def _max(x: Array, axes: Axes) -> Array:
+    return np.maximum.reduce(x, axes, initial=limits(x.dtype)[0])
+
+
+def _min(x: Array, axes: Axes) -> Array:
+    return np.minimum.reduce(x, axes, initial=limits(x.dtype)[1])
+
+
+# The runtime rounds int64 sums above 2**53, and does not wrap int32 ones.
+reduce_sum = Reduction("reduce_sum", _accumulating(np.add), "ReduceSum", FLOATS)
+reduce_prod = Reduction("reduce_prod", _accumulating(np.multiply), "ReduceProd", FLOAT32)
+reduce_mean = Mean("reduce_mean", _mean, "ReduceMean", FLOATS)
+reduce_max = Extremum("reduce_max", _max, "ReduceMax", NUMBERS)
+reduce_min = Extremum("reduce_min", _min, "ReduceMin", NUMBERS)
+reduce_all = Logical("reduce_all", np.logical_and.reduce, "", BOOLS)
+reduce_any = Logical("reduce_any", np.logical_or.reduce, "", BOOLS)
+
+
+class ArgExtremum(Primitive):
+    """The int64 position of the first largest or smallest element. NaN is never chosen over a number."""
+
+    onnx_dtypes = NUMBERS
+
+    def numpy(self, x: Array, *, axis: int, largest: bool) -> Array:
+        if x.shape[axis] == 0:
+            raise Error(f"axis {axis} of shape {list(x.shape)} is empty")
+        if dtypes.is_float(x.dtype) and (missing := np.isnan(x)).any():
+            x = np.where(missing, np.array(-np.inf if largest else np.inf, x.dtype), x)
+        return x.argmax(axis) if largest else x.argmin(axis)
+
+    def result(self, x: Tensor, *, axis: int, largest: bool) -> Type:
+        return Type(int64, x.shape[:axis] + x.shape[axis + 1 :])
+
+    def lowers(self, x: Tensor, *, axis: int, largest: bool) -> bool:
+        return x.dtype in NUMBERS and at_most(1, x.shape[axis])
+
+    def onnx(self, g: Builder, /, x: Tensor, *, axis: int, largest: bool) -> str:
+        if x.dtype in FLOATS:
+            x = g.Where(g.IsNaN(x), np.array(-np.inf if largest else np.inf, x.dtype), x)
+        return g.node("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=0)
+
+
+class CumulativeSum(Primitive):
+    onnx_dtypes = NUMBERS
+
+    def numpy(self, x: Array, *, axis: int) -> Array:
+        return through_float32(lambda x: np.cumsum(x, axis, x.dtype))(x)
+
+    def result(self, x: Tensor, *, axis: int) -> Type:
+        return Type(x.dtype, x.shape)
+
+    def onnx(self, g: Builder, /, x: Tensor, *, axis: int) -> str:
+        return g.CumSum(x, np.array(axis, int64))
+
+
+class Softmax(Primitive):
+    """Over the last axis."""
+
+    onnx_dtypes = FLOATS
+
+    def numpy(self, x: Array, *, log: bool) -> Array:
+        def compute(x: Array) -> Array:
+            shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+            weights = np.exp(shifted)
+            total = weights.sum(-1, keepdims=True)
+            return shifted - np.log(total) if log else weights / total
+
+        return through_float32(compute)(x)
+
+    def result(self, x: Tensor, *, log: bool) -> Type:
+        return Type(x.dtype, x.shape)
+
+    def onnx(self, g: Builder, /, x: Tensor, *, log: bool) -> str:
+        return g.node("LogSoftmax" if log else "Softmax", x, axis=-1)
+
+
+arg_extremum = ArgExtremum("arg_extremum")
+cumsum = CumulativeSum("cumsum")
+softmax = Softmax("softmax")

@@ -1,0 +1,1 @@
+"""A model's graphs as plain Python, and the order in which their nodes run."""

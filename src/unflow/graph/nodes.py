@@ -1,0 +1,207 @@
+"""Nodes, graphs and functions. A node is read from its message only when something reaches it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from unflow import dtypes
+from unflow.errors import Error, FileError, Origin
+from unflow.proto import AttrValue, FunctionDef, GraphDef, NodeDef, TensorShapeProto, to_array
+
+_FIRST_WITH_SCALAR_PLACEHOLDERS = 22
+"""Before this GraphDef version, a placeholder's empty shape meant an unknown one."""
+
+
+class Port(NamedTuple):
+    """An output of a node. In a function it is counted within the named `output`; None is all of a list."""
+
+    node: str
+    position: int | None = 0
+    output: str | None = None
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in (self.node, self.output, self.position) if part is not None)
+
+
+class FunctionRef(NamedTuple):
+    name: str
+    attrs: Mapping[str, AttrValue]
+
+
+def parse_port(text: str, *, in_function: bool = False) -> Port:
+    node, colon, rest = text.partition(":")
+    if not colon:
+        return Port(node, None if in_function else 0)
+    output, _, position = rest.rpartition(":")
+    if position.isascii() and position.isdigit():
+        return Port(node, int(position), output or None)
+    if not in_function:
+        raise Error(f"{text!r} is not a tensor's name, which is `node` or `node:number`")
+    return Port(node, None, rest)
+
+
+class Node:
+    __slots__ = ("_bindings", "_decoded", "_raw", "controls", "inputs", "name", "op", "origin", "prepared")
+
+    def __init__(self, message: NodeDef, bindings: Mapping[str, AttrValue] | None) -> None:
+        self.name: str = message.name
+        self.op: str = message.op
+        self.origin = Origin(self.name, self.op)
+        self.inputs: list[Port] = []
+        self.controls: list[str] = []
+        for text in message.input:
+            if text.startswith("^"):
+                self.controls.append(text[1:])
+            else:
+                self.inputs.append(parse_port(text, in_function=bindings is not None))
+        self._raw, self._bindings = message.attr, bindings or {}
+        self._decoded: dict[str, Any] = {}
+        self.prepared: Any = None
+        """Kept here for whoever runs the node."""
+
+    def attr_names(self) -> list[str]:
+        return list(self._raw)
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """Types are dtypes, strings are bytes, lists are tuples, and shapes are as `decode_shape` gives them."""
+        if name not in self._decoded:
+            if name not in self._raw:
+                return default
+            self._decoded[name] = _decode(self.raw_attr(name), self._bindings)
+        return self._decoded[name]
+
+    def raw_attr(self, name: str) -> AttrValue:
+        return _bound(self._raw[name], self._bindings)
+
+    def is_type_attr(self, name: str) -> bool:
+        """Whether it names types or nothing at all, and so says no more than the inputs do."""
+        value = self.raw_attr(name)
+        kind = value.WhichOneof("value")
+        return kind == "type" or (
+            kind == "list" and all(f.name == "type" for f, _ in value.list.ListFields())
+        )
+
+
+class Graph:
+    """`bindings` is None for a model's own graph; for a function's body, it fills the attr placeholders."""
+
+    def __init__(self, messages: Iterable[NodeDef], bindings: Mapping[str, AttrValue] | None = None) -> None:
+        self._messages: dict[str, NodeDef] = {}
+        for message in messages:
+            if self._messages.setdefault(message.name, message) is not message:
+                raise FileError(f"the graph has two nodes named {message.name!r}")
+        self._bindings = bindings
+        self._nodes: dict[str, Node] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._messages
+
+    def __getitem__(self, name: str) -> Node:
+        node = self._nodes.get(name)
+        if node is None:
+            if name not in self._messages:
+                raise FileError(f"the graph refers to a node {name!r} that it does not have")
+            node = self._nodes[name] = Node(self._messages[name], self._bindings)
+        return node
+
+    def ops(self) -> Iterable[tuple[str, str]]:
+        """Each node's name and op."""
+        return ((name, message.op) for name, message in self._messages.items())
+
+
+class Function:
+    """A library function with its attrs filled in."""
+
+    def __init__(self, message: FunctionDef, attrs: Mapping[str, AttrValue]) -> None:
+        signature = message.signature
+        defaults = {
+            attr.name: attr.default_value for attr in signature.attr if attr.HasField("default_value")
+        }
+        bindings = defaults | dict(attrs)
+        self.name: str = signature.name
+        self.graph = Graph(message.node_def, bindings)
+        self.arguments = {arg.name: _list_length(arg, bindings) for arg in signature.input_arg}
+        """How many tensors each argument takes."""
+        self.outputs = [arg.name for arg in signature.output_arg]
+        if missing := [name for name in self.outputs if name not in message.ret]:
+            raise FileError(f"function {self.name!r} does not say what its output {missing[0]!r} is")
+        self.results = [parse_port(message.ret[name], in_function=True) for name in self.outputs]
+        self.control_results = sorted(message.control_ret.values())
+
+
+class Library:
+    """The functions of a model."""
+
+    def __init__(self, graph: GraphDef) -> None:
+        self._graph = graph
+        self._instances: dict[Any, Function] = {}
+
+    @functools.cached_property
+    def messages(self) -> dict[str, FunctionDef]:
+        return {function.signature.name: function for function in self._graph.library.function}
+
+    def instantiate(self, ref: FunctionRef) -> Function:
+        if ref.name not in self.messages:
+            raise FileError(f"the model calls a function {ref.name!r} that it does not have")
+        message = self.messages[ref.name]
+        attrs = {attr.name: ref.attrs[attr.name] for attr in message.signature.attr if attr.name in ref.attrs}
+        key = (
+            ref.name,
+            *((name, value.SerializeToString(deterministic=True)) for name, value in attrs.items()),
+        )
+        if key not in self._instances:
+            self._instances[key] = Function(message, attrs)
+        return self._instances[key]
+
+
+def decode_shape(shape: TensorShapeProto) -> tuple[int | None, ...] | None:
+    """None for an unknown rank, and for each unknown size."""
+    return None if shape.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
+
+
+def placeholder_shape(node: Node, producer: int) -> tuple[int | None, ...] | None:
+    shape = node.attr("shape")
+    return None if shape == () and producer < _FIRST_WITH_SCALAR_PLACEHOLDERS else shape
+
+
+def _bound(value: AttrValue, bindings: Mapping[str, AttrValue]) -> AttrValue:
+    if not value.placeholder:
+        return value
+    if value.placeholder not in bindings:
+        raise FileError(f"no value is given for the function's attr {value.placeholder!r}")
+    return bindings[value.placeholder]
+
+
+def _decode(value: AttrValue, bindings: Mapping[str, AttrValue]) -> Any:
+    kind = value.WhichOneof("value")
+    if kind is None or kind == "list":
+        fields = value.list.ListFields()
+        return tuple(_decode_item(field.name, item, bindings) for field, items in fields for item in items)
+    return _decode_item(kind, getattr(value, kind), bindings)
+
+
+def _decode_item(kind: str, item: Any, bindings: Mapping[str, AttrValue]) -> Any:
+    match kind:
+        case "type":
+            return dtypes.from_datatype(item) if item else None
+        case "shape":
+            return decode_shape(item)
+        case "tensor":
+            array = to_array(item)
+            array.flags.writeable = False
+            return array
+        case "func":
+            return FunctionRef(
+                item.name, {name: _bound(value, bindings) for name, value in item.attr.items()}
+            )
+    return item
+
+
+def _list_length(argument: Any, bindings: Mapping[str, AttrValue]) -> int:
+    name = argument.number_attr or argument.type_list_attr
+    if not name:
+        return 1
+    value = _bound(AttrValue(placeholder=name), bindings)
+    return value.i if argument.number_attr else len(value.list.type)

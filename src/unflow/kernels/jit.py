@@ -1,0 +1,82 @@
+"""Compiles a kernel on its first call, for the one signature that its annotations give."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A kernel's array arguments are C-contiguous. It only reads them, unless the name starts with `Out`.
+# A trailing digit is the rank, which is otherwise one.
+Bytes: TypeAlias = Any
+Bools: TypeAlias = Any
+Int32s: TypeAlias = Any
+Int64s: TypeAlias = Any
+Int64s2: TypeAlias = Any
+UInt64s: TypeAlias = Any
+Float32s: TypeAlias = Any
+Float32s2: TypeAlias = Any
+Float64s: TypeAlias = Any
+OutBytes: TypeAlias = Any
+OutBools: TypeAlias = Any
+OutInt32s: TypeAlias = Any
+OutInt64s: TypeAlias = Any
+OutInt64s2: TypeAlias = Any
+OutUInt64s: TypeAlias = Any
+OutFloat32s: TypeAlias = Any
+OutFloat32s2: TypeAlias = Any
+OutFloat64s: TypeAlias = Any
+UInt64: TypeAlias = Any
+
+_SCALARS = {"int": "int64", "float": "float64", "bool": "boolean", "UInt64": "uint64"}
+_ELEMENTS = {"Byte": "uint8", "Bool": "boolean"}
+_unregistered: list[Callable[..., Any]] = []
+_lock = threading.Lock()
+
+
+def subroutine(function: F) -> F:
+    """A function that kernels call."""
+    _unregistered.append(function)
+    return function
+
+
+class Kernel:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled(*arguments)
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., Any]:
+        import numba
+        import numba.extending
+
+        with _lock:
+            while _unregistered:
+                numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
+        annotations = self._function.__annotations__
+        signature = tuple(
+            _numba_type(numba.types, text) for name, text in annotations.items() if name != "return"
+        )
+        compile_kernel = functools.partial(numba.njit, [signature], nogil=True, error_model="numpy")
+        try:
+            return compile_kernel(cache=True)(self._function)
+        except Exception:  # The cache cannot be written, or is damaged.
+            return compile_kernel()(self._function)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Its module needs `from __future__ import annotations`."""
+    return Kernel(function)
+
+
+def _numba_type(types: Any, annotation: str) -> Any:
+    if annotation in _SCALARS:
+        return getattr(types, _SCALARS[annotation])
+    element, _, rank = annotation.removeprefix("Out").rpartition("s")
+    dtype = getattr(types, _ELEMENTS.get(element, element.lower()))
+    return types.Array(dtype, int(rank or 1), "C", readonly=not annotation.startswith("Out"))

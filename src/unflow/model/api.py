@@ -1,0 +1,225 @@
+"""`load` and `Model`."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from unflow import dtypes
+from unflow.compiler.evaluator import Evaluator, Schedule
+from unflow.compiler.plan import Options
+from unflow.compiler.printing import format_block
+from unflow.core.resources import Store
+from unflow.core.values import type_of
+from unflow.cpus import available_cpus
+from unflow.dtypes import Array
+from unflow.errors import Error, InputError
+from unflow.formats import ModelFiles, open_model
+from unflow.graph.nodes import Graph, Library, Port, parse_port
+from unflow.graph.pruning import PLACEHOLDERS, reached
+from unflow.graph.signature_defs import declared, read_signatures
+from unflow.model.conversion import assemble, flatten
+from unflow.model.entry import Entry, Feed
+from unflow.model.restoring import Allocate, restore
+from unflow.signatures import Signature, TensorSpec
+
+DEFAULT_SIGNATURE = "serving_default"
+MOST_ENTRIES = 64
+"""How many combinations of feeds and fetches stay compiled. The oldest makes room."""
+
+
+def load(
+    path: str | os.PathLike[str],
+    tags: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    *,
+    allocate: Allocate | None = None,
+) -> Model:
+    """Open a SavedModel, the highest of a folder of versions, a `.pb`, a `.pbtxt` or a `.meta`.
+
+    `tags` picks a SavedModel's meta graph. `threads` bounds the threads of one call; the default is
+    the cores that the process may use. `allocate(name, array)` may move each weight to other memory.
+    """
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    return Model(open_model(path, tags), Options(threads=threads or available_cpus()), allocate)
+
+
+class _Predictor(NamedTuple):
+    signature: Signature
+    entry: Entry
+    pick: Callable[[Mapping[str, Any]], Sequence[Any]]
+    """Takes the values out of the inputs in the entry's order."""
+    outputs: dict[str, TensorSpec]
+    all_dense: bool
+
+
+class Model:
+    """A loaded model. It may be called from many threads, and no longer depends on its files."""
+
+    def __init__(self, files: ModelFiles, options: Options, allocate: Allocate | None = None) -> None:
+        graph_def = files.meta_graph.graph_def
+        self.path = files.folder if files.kind == "saved_model" else files.path
+        self._options, self._producer = options, graph_def.versions.producer
+        self._graph = Graph(graph_def.node)
+        self._evaluator = Evaluator(Library(graph_def), Store(files.folder))
+        self.signature_defs = dict(files.meta_graph.signature_def)
+        """The SignatureDef messages, as stored."""
+        self.signatures = read_signatures(files.meta_graph, self._graph)
+        self._blockers = restore(files, self._graph, self._evaluator, allocate)
+        self._predictors: dict[Any, _Predictor] = {}
+        self._entries: dict[Any, Entry] = {}
+
+    def __repr__(self) -> str:
+        return f"<unflow.Model {str(self.path)!r}, signatures {list(self.signatures)}>"
+
+    def predict(
+        self,
+        inputs: Mapping[str, Any],
+        signature: str = DEFAULT_SIGNATURE,
+        outputs: Iterable[str] | None = None,
+    ) -> dict[str, Any]:
+        """Call a signature. `outputs` names the outputs to compute, by default all."""
+        key = signature if outputs is None else (signature, *_names(outputs))
+        predictor = self._predictors.get(key) or self._predictor(key)
+        try:
+            if len(inputs) != len(predictor.signature.inputs):
+                raise KeyError
+            values = predictor.pick(inputs)
+        except (KeyError, TypeError, IndexError):
+            values = predictor.pick(_completed(inputs, predictor.signature))
+        results = predictor.entry(values)
+        if predictor.all_dense:
+            return dict(zip(predictor.outputs, results))
+        arrays = iter(results)
+        return {name: assemble(arrays, spec) for name, spec in predictor.outputs.items()}
+
+    def run(
+        self, fetches: Iterable[str], feeds: Mapping[str, Any] | None = None, targets: Iterable[str] = ()
+    ) -> list[Array]:
+        """Compute tensors by name, as `Session.run` does. `targets` are nodes to run for their effects."""
+        feeds = feeds or {}
+        key = (_names(fetches), tuple(feeds), _names(targets))
+        entry = self._entries.get(key)
+        if entry is None:
+            specs = {name: self.spec(name) for name in feeds}
+            nodes = [self._port(name).node for name in key[2]]
+            entry = self._remember(self._entries, key, self._entry("the call", specs.items(), key[0], nodes))
+        return entry(list(feeds.values()))
+
+    def spec(self, tensor: str) -> TensorSpec:
+        """What the graph says of a tensor, which is named `node` or `node:number`."""
+        port = self._port(tensor)
+        spec = declared(TensorSpec(str(port), 0, None), self._graph, self._producer)
+        if spec.datatype:
+            return spec
+        sources = [node.name for node in reached(self._graph, [port], []) if node.op in PLACEHOLDERS]
+        entry = self._entry(
+            "the call", [(name, self.spec(name)) for name in sources if name != port.node], [tensor], []
+        )
+        dtype, shape, _ = type_of(entry.stage(entry.declared()).block.results[0])
+        sizes = shape and tuple(size if type(size) is int else None for size in shape)
+        return TensorSpec(spec.tensor, 0 if dtype is None else dtypes.to_datatype(dtype), sizes)
+
+    def compile(self, signature: str = DEFAULT_SIGNATURE) -> None:
+        """Compile a signature now, and not on its first call. Nothing is run."""
+        (self._predictors.get(signature) or self._predictor(signature)).entry.compile()
+
+    def plan(self, signature: str = DEFAULT_SIGNATURE) -> str:
+        """The compiled program of a signature, as text."""
+        plan = (self._predictors.get(signature) or self._predictor(signature)).entry.compile().plan
+        return format_block(plan.block, plan.steps) if plan else "not compiled"
+
+    @property
+    def stateful(self) -> bool:
+        """Whether anything that has been compiled so far touches variables or tables that change."""
+        entries = [*(each.entry for each in list(self._predictors.values())), *list(self._entries.values())]
+        return any(variant.uses_state for entry in entries for variant in list(entry.variants.values()))
+
+    def _predictor(self, key: str | tuple[str, ...]) -> _Predictor:
+        name, *wanted = key if isinstance(key, tuple) else (key,)
+        if name not in self.signatures:
+            present = (
+                f"it has {list(self.signatures)}" if self.signatures else "call model.run with tensor names"
+            )
+            raise InputError(f"the model has no signature {name!r}: {present}")
+        signature = self.signatures[name]
+        for output in wanted:
+            if output not in signature.outputs:
+                raise InputError(
+                    f"signature {name!r} has no output {output!r}: it has {list(signature.outputs)}"
+                )
+        outputs = {output: signature.outputs[output] for output in wanted or signature.outputs}
+        feeds = [
+            (alias, part) for alias, spec in signature.inputs.items() for part in spec.components or [spec]
+        ]
+        fetches = [part.tensor for spec in outputs.values() for part in spec.components or [spec]]
+        entry = self._entry(f"signature {name!r}", feeds, fetches, [])
+        all_dense = not any(spec.components for spec in outputs.values())
+        return self._remember(
+            self._predictors, key, _Predictor(signature, entry, _picker(signature), outputs, all_dense)
+        )
+
+    def _entry(
+        self,
+        what: str,
+        specs: Iterable[tuple[str, TensorSpec]],
+        fetches: Iterable[str],
+        targets: Sequence[str],
+    ) -> Entry:
+        feeds = [Feed(name, self._port(spec.tensor), spec.dtype, spec.shape) for name, spec in specs]
+        schedule = Schedule(
+            self._graph, list(map(self._port, fetches)), targets, [feed.port for feed in feeds]
+        )
+        return Entry(what, feeds, schedule, self._evaluator, self._options, self._blockers)
+
+    def _port(self, tensor: str) -> Port:
+        try:
+            port = parse_port(tensor)
+        except Error as error:
+            raise InputError(str(error)) from None
+        if port.node not in self._graph:
+            raise InputError(f"the graph has no node {port.node!r}")
+        return port
+
+    def _remember(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
+        with self._evaluator.store.lock:
+            combinations = [old for old in cache if isinstance(old, tuple)]  # Whole signatures always stay.
+            if len(combinations) >= MOST_ENTRIES:
+                del cache[combinations[0]]
+            return cache.setdefault(key, value)
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _picker(signature: Signature) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    specs = signature.inputs
+    if any(spec.components for spec in specs.values()):
+        return lambda inputs: [
+            part
+            for name, spec in specs.items()
+            for part in (flatten(name, inputs[name], spec) if spec.components else [inputs[name]])
+        ]
+    return operator.itemgetter(*specs) if len(specs) > 1 else lambda inputs: [inputs[name] for name in specs]
+
+
+def _completed(inputs: Mapping[str, Any], signature: Signature) -> Mapping[str, Any]:
+    """The inputs with the signature's defaults, or an error that names all that is wrong."""
+    expected = signature.inputs
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"inputs must be a dict with the keys {list(expected)}, not {type(inputs).__name__}")
+    missing = [name for name in expected if name not in inputs and name not in signature.defaults]
+    problems = [f"input {name!r} ({expected[name]}) is missing" for name in missing]
+    for name in inputs:
+        if name not in expected:
+            close = difflib.get_close_matches(str(name), missing or list(expected), n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {list(expected)}"
+            problems.insert(0, f"there is no input {name!r} ({hint})")
+    if problems:
+        raise InputError(f"signature {signature.name!r}: {'; '.join(problems)}")
+    return {**signature.defaults, **inputs}

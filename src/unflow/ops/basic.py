@@ -1,0 +1,123 @@
+"""Constants, placeholders, identities and assertions."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host
+from unflow.core.values import Tensor, Type, type_of
+from unflow.dtypes import Array, boxed, int64, is_float
+from unflow.errors import Error, FileError, InputError
+from unflow.formats import resolve_inside
+from unflow.ops.registry import ShapeAttr, Site, Static, op
+from unflow.signatures import format_shape
+
+
+@op("Const", "HostConst")
+def Const(*, value: Array) -> Tensor:
+    return value
+
+
+@op("Placeholder", "PlaceholderV2", ignore="shape")
+def Placeholder() -> Tensor:
+    raise InputError("this placeholder must be fed")
+
+
+@op(
+    "PlaceholderWithDefault",
+    "Snapshot",
+    "StopGradient",
+    "PreventGradient",
+    "GuaranteeConst",
+    "DeepCopy",
+    "DebugGradientIdentity",
+    ignore="shape message",
+)
+def Snapshot(x: Tensor) -> Tensor:
+    return x
+
+
+@op
+def IdentityN(*inputs: Tensor) -> list[Tensor]:
+    return list(inputs)
+
+
+@op
+def NoOp() -> None:
+    pass
+
+
+@op(ignore="message first_n summarize")
+def Print(x: Tensor, *data: Tensor) -> Tensor:
+    """It prints nothing: a request's data does not belong in a server's log."""
+    return x
+
+
+@op(ignore="output_stream end")
+def PrintV2(text: Tensor) -> None:
+    """It prints nothing, and so writes to no file that `output_stream` may name."""
+
+
+@op(effect=True)
+def Assert(condition: Tensor, *data: Tensor, summarize: int = 3) -> None:
+    p.require(condition, functools.partial(_assertion_message, summarize), *data)
+
+
+def _assertion_message(summarize: int, *data: Array) -> str:
+    def summary(x: Array) -> str:
+        shown = x.ravel()[: summarize if summarize >= 0 else None].tolist()
+        items = [
+            repr(item.decode(errors="replace"))[1:-1] if isinstance(item, bytes) else str(item)
+            for item in shown
+        ]
+        return f"[{' '.join(items)}{'...' if len(shown) < x.size else ''}]"
+
+    return f"assertion failed: {' '.join(map(summary, data))}"
+
+
+@op("CheckNumerics", "CheckNumericsV2", effect=True)
+def CheckNumerics(x: Tensor, *, message: str) -> Tensor:
+    def describe(x: Array) -> str:
+        found = [name for name, test in (("Inf", np.isinf), ("NaN", np.isnan)) if test(x).any()]
+        return f"{message!r}: the tensor had {' and '.join(found)} values"
+
+    if is_float(x.dtype):
+        p.require(~(p.is_nan(x) | p.is_inf(x)), describe, x)
+    return x
+
+
+@op
+def EnsureShape(x: Tensor, *, shape: ShapeAttr) -> Tensor:
+    if shape is None:
+        return x
+    if type_of(x).shape is None:  # Learning the rank here lets what follows be compiled.
+        return p.reshape(x, p.to_sizes(_checked_shape(x, shape=shape)))
+    if x.ndim != len(shape):
+        raise Error(f"the tensor has rank {x.ndim}, and the shape {format_shape(shape)} is expected")
+    for axis, size in enumerate(shape):
+        if size is not None:
+            p.require_same(x.shape[axis], size, f"axis {axis} has size {{}}, and {{}} is expected")
+    return p.reshape(x, [actual if size is None else size for actual, size in zip(x.shape, shape)])
+
+
+@host(lambda x, *, shape: Type(int64, (len(shape),)))
+def _checked_shape(x: Array, *, shape: tuple[int | None, ...]) -> Array:
+    return np.array(EnsureShape(x, shape=shape).shape, int64)
+
+
+@op
+def ReadFile(filename: Static, *, site: Site) -> Tensor:
+    """Only files inside the model's own folder can be read."""
+    return boxed(read_asset(site, filename.item()))
+
+
+def read_asset(site: Site, name: bytes) -> bytes:
+    path = resolve_inside(site.store.folder, name)
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(path)!r}: {error.strerror}", code="NOT_FOUND") from None

@@ -1,0 +1,305 @@
+"""Elementwise arithmetic, comparison and casts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from unflow import dtypes
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.sizes import CannotStage, same
+from unflow.core.values import Tensor, Type, type_of
+from unflow.dtypes import Array, DType, bool_, complex64, float32, float64, is_integer
+from unflow.errors import Error
+from unflow.ops.registry import op
+
+
+def register_plain(table: dict[str, Callable[..., Tensor]]) -> None:
+    """Ops without attrs that are one function each. A key may hold several names."""
+    for names, function in table.items():
+        op(*names.split())(_positional(function))
+
+
+def _positional(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *inputs: function(*inputs)
+
+
+def _on_numpy(function: Callable[..., Array]) -> p.Elementwise:
+    return p.Elementwise(function.__name__, p.through_float32(function))
+
+
+def _shift(ufunc: np.ufunc) -> p.Elementwise:
+    # TensorFlow clamps the count to the width of the type.
+    return p.Elementwise(
+        ufunc.__name__, lambda x, y: ufunc(x, np.clip(y, 0, 8 * x.itemsize - 1).astype(x.dtype))
+    )
+
+
+register_plain(
+    {
+        "Add AddV2": p.add,
+        "Sub": p.subtract,
+        "Mul": p.multiply,
+        "FloorDiv": p.floor_divide,
+        "FloorMod": p.floor_mod,
+        "TruncateDiv": p.truncate_divide,
+        "Mod TruncateMod": p.truncate_mod,
+        "Pow": p.power,
+        "Maximum": p.maximum,
+        "Minimum": p.minimum,
+        "Neg": p.negative,
+        "Abs": p.absolute,
+        "Sign": p.sign,
+        "Floor": p.floor,
+        "Ceil": p.ceil,
+        "Sqrt": p.sqrt,
+        "Exp": p.exp,
+        "Log": p.log,
+        "Sin": p.sin,
+        "Cos": p.cos,
+        "Tanh": p.tanh,
+        "Erf": p.erf,
+        "Erfc": p.erfc,
+        "Sigmoid": p.sigmoid,
+        "Less": p.less,
+        "LessEqual": p.less_equal,
+        "Greater": p.greater,
+        "GreaterEqual": p.greater_equal,
+        "IsNan": p.is_nan,
+        "IsInf": p.is_inf,
+        "LogicalAnd": p.logical_and,
+        "LogicalOr": p.logical_or,
+        "LogicalNot": p.logical_not,
+        "SelectV2": p.where,
+        "Log1p": _on_numpy(np.log1p),
+        "Expm1": _on_numpy(np.expm1),
+        "Tan": _on_numpy(np.tan),
+        "Asin": _on_numpy(np.arcsin),
+        "Acos": _on_numpy(np.arccos),
+        "Atan": _on_numpy(np.arctan),
+        "Atan2": _on_numpy(np.arctan2),
+        "Sinh": _on_numpy(np.sinh),
+        "Cosh": _on_numpy(np.cosh),
+        "Asinh": _on_numpy(np.arcsinh),
+        "Acosh": _on_numpy(np.arccosh),
+        "Atanh": _on_numpy(np.arctanh),
+        "NextAfter": _on_numpy(np.nextafter),
+        "Conj": _on_numpy(np.conjugate),
+        "BitwiseAnd": _on_numpy(np.bitwise_and),
+        "BitwiseOr": _on_numpy(np.bitwise_or),
+        "BitwiseXor": _on_numpy(np.bitwise_xor),
+        "Invert": _on_numpy(np.invert),
+        "LeftShift": _shift(np.left_shift),
+        "RightShift": _shift(np.right_shift),
+    }
+)
+
+
+@op("Div", "RealDiv")
+def Div(x: Tensor, y: Tensor) -> Tensor:
+    return p.truncate_divide(x, y) if is_integer(x.dtype) else p.divide(x, y)
+
+
+@op("Reciprocal", "Inv")
+def Reciprocal(x: Tensor) -> Tensor:
+    return Div(p.constant(1, x.dtype), x)
+
+
+@op
+def Rsqrt(x: Tensor) -> Tensor:
+    return p.divide(1, p.sqrt(x))
+
+
+@op
+def Square(x: Tensor) -> Tensor:
+    return p.multiply(x, x)
+
+
+@op
+def SquaredDifference(x: Tensor, y: Tensor) -> Tensor:
+    difference = p.subtract(x, y)
+    return difference * conjugate(difference)
+
+
+def conjugate(x: Tensor) -> Tensor:
+    return _conjugate(x) if x.dtype.kind == "c" else x
+
+
+_conjugate = _on_numpy(np.conjugate)
+
+
+@op("Round", "Rint")
+def Round(x: Tensor) -> Tensor:
+    return x if is_integer(x.dtype) else p.rint(x)
+
+
+@op
+def DivNoNan(x: Tensor, y: Tensor) -> Tensor:
+    return p.where(p.equal(y, 0), 0, p.divide(x, y))
+
+
+@op
+def MulNoNan(x: Tensor, y: Tensor) -> Tensor:
+    return p.where(p.equal(y, 0), 0, p.multiply(x, y))
+
+
+@op
+def Xdivy(x: Tensor, y: Tensor) -> Tensor:
+    return p.where(p.equal(x, 0), 0, p.divide(x, y))
+
+
+@op
+def Xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return p.where(p.equal(x, 0), 0, x * p.log(y))
+
+
+@op
+def Xlog1py(x: Tensor, y: Tensor) -> Tensor:
+    return p.where(p.equal(x, 0), 0, x * _log1p(y))
+
+
+_log1p = _on_numpy(np.log1p)
+
+
+@op
+def IsFinite(x: Tensor) -> Tensor:
+    return p.less(p.absolute(x), np.inf)
+
+
+@op("AddN", "AccumulateNV2", ignore="shape")
+def AddN(*inputs: Tensor) -> Tensor:
+    for x in inputs[1:]:
+        require_same_shape(inputs[0], x)
+    return functools.reduce(p.add, inputs)
+
+
+def require_same_shape(x: Tensor, y: Tensor) -> None:
+    if x.ndim != y.ndim:
+        raise Error(f"inputs must have one shape, not {list(x.shape)} and {list(y.shape)}")
+    for a, b in zip(x.shape, y.shape):
+        p.require_same(a, b, "inputs must have one shape, but an axis has the sizes {} and {}")
+
+
+@op
+def ClipByValue(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    for bound in (low, high):
+        if bound.ndim:
+            require_same_shape(x, bound)
+    return p.maximum(p.minimum(x, high), low)
+
+
+@op
+def Equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+    return p.equal(x, y) if incompatible_shape_error or _broadcastable(x, y) else np.array(False)
+
+
+@op
+def NotEqual(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+    return p.not_equal(x, y) if incompatible_shape_error or _broadcastable(x, y) else np.array(True)
+
+
+def _broadcastable(x: Tensor, y: Tensor) -> bool:
+    if type_of(x).shape == () or type_of(y).shape == ():
+        return True
+    try:
+        shape = p.broadcast_shapes(x.shape, y.shape)
+    except Error:
+        return False
+    pairs = zip(x.shape[::-1], y.shape[::-1])
+    if not all(same(a, b) or same(a, 1) or same(b, 1) for a, b in pairs):
+        raise CannotStage(f"it is not known whether the shapes broadcast to {shape}")
+    return True
+
+
+@op
+def ApproximateEqual(x: Tensor, y: Tensor, *, tolerance: float = 1e-5) -> Tensor:
+    require_same_shape(x, y)
+    return p.less(p.absolute(x - y), tolerance)
+
+
+@op
+def Select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A vector picks whole rows. Nothing else broadcasts but a scalar condition."""
+    require_same_shape(x, y)
+    if condition.ndim == 1 and x.ndim > 1:
+        p.require_same(condition.shape[0], x.shape[0], "the condition has {} rows, and the values {}")
+        condition = p.expand_dims(condition, range(1, x.ndim))
+    elif condition.ndim:
+        require_same_shape(condition, x)
+    return p.where(condition, x, y)
+
+
+@op
+def Cast(x: Tensor, *, DstT: DType, Truncate: bool = False) -> Tensor:
+    if Truncate and dtypes.is_float(x.dtype) and dtypes.is_float(DstT) and DstT.itemsize < x.dtype.itemsize:
+        x = _drop_low_bits(x, dtype=DstT)
+    if x.dtype.hasobject and x.dtype != DstT:
+        raise Error(f"strings cannot be cast to {DstT}")
+    return p.cast(x, DstT)
+
+
+@host(like_first)
+def _drop_low_bits(x: Array, *, dtype: DType) -> Array:
+    import ml_dtypes
+
+    bits = x.view(f"u{x.itemsize}")
+    dropped = bits.dtype.type(ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(dtype).nmant)
+    return np.where(np.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
+
+
+@op
+@host(lambda real, imag, *, Tout: Type(Tout, p.broadcast_shapes(real.shape, imag.shape)))
+def Complex(real: Array, imag: Array, *, Tout: DType = complex64) -> Array:
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), Tout)
+    result.real, result.imag = real, imag
+    return result
+
+
+def _real_valued(name: str, function: Callable[[Array], Array]) -> None:
+    def compute(x: Array, *, Tout: DType = float32) -> Array:
+        return np.asarray(function(x), Tout)
+
+    compute.__name__ = name
+    op(host(lambda x, *, Tout: Type(Tout, type_of(x).shape))(compute))
+
+
+_real_valued("Real", np.real)
+_real_valued("Imag", np.imag)
+_real_valued("Angle", np.angle)
+_real_valued("ComplexAbs", np.absolute)
+
+
+@op
+@host(lambda x: Type(dtypes.uint8, type_of(x).shape))
+def PopulationCount(x: Array) -> Array:
+    return np.bitwise_count(x.view(f"u{x.itemsize}"))
+
+
+@op
+@host(lambda x: Type(dtypes.int32, type_of(x).shape))
+def Bucketize(x: Array, *, boundaries: tuple[float, ...]) -> Array:
+    """The number of boundaries that are at most x; NaN is past them all."""
+    edges = np.array(boundaries, float32)
+    if (edges[1:] < edges[:-1]).any():
+        raise Error("the boundaries must be sorted")
+    return edges.searchsorted(x if x.dtype == float64 else x.astype(float32, copy=False), "right").astype(
+        np.int32
+    )
+
+
+@op
+def ToBool(x: Tensor) -> Tensor:
+    """A scalar is true unless it is zero or empty text. Any other tensor is true unless it is empty."""
+    if type_of(x).dtype is None or type_of(x).shape is None:
+        return _truth(x)
+    if x.ndim:
+        return p.not_equal(p.scalar(p.size_of(x)), 0)
+    return x if x.dtype == bool_ else p.not_equal(x, dtypes.zeros((), x.dtype))
+
+
+@host(Type(bool_, ()))
+def _truth(x: Array) -> Array:
+    return ToBool(x)

@@ -1,0 +1,82 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.values import Tensor
+from unflow.dtypes import Array, DType, int64, is_integer
+from unflow.errors import Error
+from unflow.ops.math import conjugate
+from unflow.ops.registry import Static, op
+
+
+def _axes(indices: Static, rank: int) -> tuple[int, ...]:
+    axes = p.canonical_axes(indices, rank)  # An empty list reduces nothing.
+    if len(axes) != np.size(indices):
+        raise Error(f"the axes {np.ravel(indices).tolist()} name one axis twice")
+    return axes
+
+
+def _reduction(name: str, reduce: Callable[..., Tensor]) -> None:
+    @op(name)
+    def reduction(x: Tensor, reduction_indices: Static, *, keep_dims: bool = False) -> Tensor:
+        return reduce(x, _axes(reduction_indices, x.ndim), keep_dims)
+
+
+def _euclidean_norm(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    total = p.reduce_sum(x * conjugate(x), axes, keepdims)
+    return (
+        p.cast(p.sqrt(p.cast(total, np.dtype(np.float64))), x.dtype) if is_integer(x.dtype) else p.sqrt(total)
+    )
+
+
+_reduction("Sum", p.reduce_sum)
+_reduction("Prod", p.reduce_prod)
+_reduction("Mean", p.reduce_mean)
+_reduction("Max", p.reduce_max)
+_reduction("Min", p.reduce_min)
+_reduction("All", p.reduce_all)
+_reduction("Any", p.reduce_any)
+_reduction("EuclideanNorm", _euclidean_norm)
+
+
+@op
+def ArgMax(x: Tensor, dimension: Static, *, output_type: DType = int64) -> Tensor:
+    return p.cast(p.arg_extremum(x, axis=p.canonical_axis(dimension, x.ndim), largest=True), output_type)
+
+
+@op
+def ArgMin(x: Tensor, dimension: Static, *, output_type: DType = int64) -> Tensor:
+    return p.cast(p.arg_extremum(x, axis=p.canonical_axis(dimension, x.ndim), largest=False), output_type)
+
+
+@host(like_first)
+def _cumprod(x: Array, *, axis: int) -> Array:
+    return np.cumprod(x, axis, x.dtype)
+
+
+@host(like_first)
+def _cumulative_logsumexp(x: Array, *, axis: int) -> Array:
+    return p.through_float32(lambda x: np.logaddexp.accumulate(x, axis))(x)
+
+
+def _scan(name: str, accumulate: Callable[..., Tensor], identity: float) -> None:
+    @op(name)
+    def scan(x: Tensor, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+        axis = p.canonical_axis(axis, x.ndim)
+        x = p.reverse(x, axis) if reverse else x
+        if exclusive:
+            widths = [(int(each == axis), 0) for each in range(x.ndim)]
+            x = p.slice_axis(p.pad(x, widths, identity), axis, 0, x.shape[axis])
+        totals = accumulate(x, axis=axis)
+        return p.reverse(totals, axis) if reverse else totals
+
+
+_scan("Cumsum", p.cumsum, 0)
+_scan("Cumprod", _cumprod, 1)
+_scan("CumulativeLogsumexp", _cumulative_logsumexp, -np.inf)

@@ -1,0 +1,116 @@
+"""How an op is declared.
+
+An op is a function with TensorFlow's name. Inputs are positional, and attrs are keyword-only with
+TensorFlow's defaults. Annotations say how they arrive:
+
+- an attr annotated `str` is decoded; any other string attr is bytes;
+- a function attr is a callable from tensors to a list of tensors;
+- an input annotated `Ref` is a ref variable's handle, and so is a result annotated `Ref`;
+- a keyword annotated `Site` is not an attr, but tells the op where it runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
+
+import unflow.ops
+from unflow.core.resources import Store
+from unflow.graph.nodes import Node
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Static: TypeAlias = Any
+"""An input whose contents the op reads. Where they are not known while staging, the op runs at run time."""
+Ref: TypeAlias = Any
+Function: TypeAlias = Callable[..., list[Any]]
+ShapeAttr: TypeAlias = tuple[int | None, ...] | None
+
+IGNORED_ATTRS = frozenset({"N", "use_cudnn_on_gpu", "use_locking"})
+"""Attrs that change no answer in any op. So do those that name types, unless the op asks for them."""
+
+
+class Site(NamedTuple):
+    node: Node
+    store: Store
+
+
+class Op:
+    def __init__(
+        self, name: str, function: Callable[..., Any], outputs: str, ignore: str, effect: bool
+    ) -> None:
+        self.name, self.function, self.effect = name, function, effect
+        self.outputs = outputs.split()
+        self.ignored = IGNORED_ATTRS.union(ignore.split())
+
+    @functools.cached_property
+    def _declaration(self) -> Any:
+        return getattr(self.function, "__wrapped__", self.function)
+
+    def _annotation(self, name: str) -> str:
+        annotation = self._declaration.__annotations__.get(name, "")
+        return annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, str]:
+        """The keyword-only parameters, with their annotations."""
+        code = self._declaration.__code__
+        names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+        return {name: self._annotation(name) for name in names}
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        return self._declaration.__kwdefaults__ or {}
+
+    @functools.cached_property
+    def takes_ref(self) -> bool:
+        """Only a first input is ever a ref."""
+        code = self._declaration.__code__
+        return code.co_argcount > 0 and self._annotation(code.co_varnames[0]) == "Ref"
+
+    @functools.cached_property
+    def gives_ref(self) -> bool:
+        return self._annotation("return") == "Ref"
+
+
+OPS: dict[str, Op] = {}
+CUSTOM_OPS: dict[str, Op] = {}
+"""Users' own, which come before ours."""
+
+
+@overload
+def op(function: F, /) -> F: ...
+@overload
+def op(*names: str, outputs: str = "", ignore: str = "", effect: bool = False) -> Callable[[F], F]: ...
+def op(*names: Any, outputs: str = "", ignore: str = "", effect: bool = False) -> Any:
+    """Register a function as the op of its own name, or as the ops that are named.
+
+    An op with several outputs returns a tuple, in which an output that is a list is a list, and
+    `outputs` gives TensorFlow's names for them. `ignore` names attrs that change no answer; any
+    other unknown attr is refused. With `effect`, the op runs in a function even if nothing uses it.
+    """
+
+    def register(function: F) -> F:
+        for name in names or [function.__name__]:
+            assert name not in OPS, f"{name} is defined twice"
+            OPS[name] = Op(name, function, outputs, ignore, effect)
+        return function
+
+    if names and callable(names[0]):
+        [function], names = names, ()
+        return register(function)
+    return register
+
+
+def find(name: str) -> Op | None:
+    return CUSTOM_OPS.get(name) or all_ops().get(name)
+
+
+@functools.cache
+def all_ops() -> dict[str, Op]:
+    for module in pkgutil.walk_packages(unflow.ops.__path__, "unflow.ops."):
+        importlib.import_module(module.name)
+    return OPS

@@ -1,0 +1,11 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=8, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=150, **_common)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
