@@ -1,0 +1,122 @@
+"""Padding a ragged tensor out to a dense one."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host
+from unflow.core.sizes import Dim, Size, is_natural, same
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, int64
+from unflow.errors import Error
+from unflow.ops.grouping import bounds, is_sorted
+from unflow.ops.registry import op
+
+
+def _dense_type(
+    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, kinds: tuple[str, ...]
+) -> Type:
+    rank = 1 + len(kinds) - kinds.count("FIRST_DIM_SIZE")
+    asked = p.to_sizes(shape) if shape.ndim == 1 and not isinstance(shape.shape[0], Size) else ()
+    if shape.ndim == 0:
+        asked = (-1,) * rank
+    sizes: list[Dim | None] = [size if is_natural(size) else None for size in asked[:rank]]
+    sizes += [None] * (rank - len(sizes))
+    if asked and same(asked[0], -1):
+        sizes[0] = p.to_size(parts[0]) if kinds[0] == "FIRST_DIM_SIZE" else parts[0].shape[0] - 1
+    return Type(values.dtype, (*sizes, *values.shape[1:]))
+
+
+@host(_dense_type)
+def ragged_to_dense(
+    shape: Array, values: Array, default: Array, *parts: Array, kinds: tuple[str, ...]
+) -> Array:
+    """`kinds` names each of `parts`. With one ragged axis it is ROW_SPLITS, or FIRST_DIM_SIZE and VALUE_ROWIDS."""
+    if kinds[0] == "FIRST_DIM_SIZE":
+        count, kinds, parts = parts[0].item(), kinds[1:], parts[1:]
+    elif kinds[0] == "ROW_SPLITS":
+        count = parts[0].size - 1
+    else:
+        raise Error(f"the first row partition cannot be {kinds[0]}")
+    if count < 0 or not parts or values.ndim == 0:
+        raise Error(
+            "a ragged tensor needs a row partition, a number of rows and values that are not a scalar"
+        )
+    inner = values.shape[1:]
+    sizes = _asked_sizes(shape, len(parts) + 1, inner)
+    if default.ndim > len(inner):
+        raise Error(f"a default of shape {list(default.shape)} does not fit values of shape {list(inner)}")
+    if sizes[0] < 0:
+        sizes[0] = count
+    # The flat place of each row in the result, axis by axis, and whether it is kept.
+    places = np.arange(count)
+    kept = None if count <= sizes[0] else places < sizes[0]
+    for axis, (kind, part) in enumerate(zip(kinds, parts), 1):
+        rows, columns, width = _coordinates(kind, part, len(places))
+        if sizes[axis] < 0:
+            sizes[axis] = width
+        places = (rows if axis == 1 else places[rows]) * sizes[axis] + columns
+        if kept is not None:
+            kept = kept[rows] & (columns < sizes[axis])
+        elif width > sizes[axis]:
+            kept = columns < sizes[axis]
+    out = np.empty((math.prod(sizes), *inner), values.dtype)
+    out[...] = default
+    if out.size:
+        if len(places) > len(values):
+            raise Error(f"the row partitions describe {len(places)} values, and there are {len(values)}")
+        values = values[: len(places)]
+        if kept is not None:
+            places, values = places[kept], values[kept]
+        out[places] = values
+    return out.reshape(*sizes, *inner)
+
+
+def _asked_sizes(shape: Array, rank: int, inner: tuple[int, ...]) -> list[int]:
+    """The sizes of the outer axes, with -1 for those that the data decides."""
+    if shape.ndim == 0 and shape.item() == -1:
+        return [-1] * rank
+    sizes: list[int] = shape.ravel().tolist()
+    if (
+        shape.ndim != 1
+        or len(sizes) != rank + len(inner)
+        or min(sizes) < -1
+        or any(size not in (-1, actual) for size, actual in zip(sizes[rank:], inner))
+    ):
+        raise Error(f"the shape {shape} does not fit {rank - 1} ragged axes of values of shape {list(inner)}")
+    return sizes[:rank]
+
+
+def _coordinates(kind: str, part: Array, count: int) -> tuple[Array, Array, int]:
+    """The row and the column of each element, and the length of the longest of `count` rows."""
+    if kind == "ROW_SPLITS":
+        if part.ndim != 1 or not 0 < len(part) <= count + 1 or part.item(0) != 0:
+            raise Error(f"{part} are not the splits of {count} rows")
+        starts = part[:-1]
+        lengths = part[1:] - starts
+        shortest, width = bounds(lengths)
+        if shortest < 0:
+            raise Error(f"row splits must be sorted, but are {part}")
+        rows = np.arange(len(lengths)).repeat(lengths)
+    elif kind == "VALUE_ROWIDS":
+        if part.ndim != 1 or not is_sorted(part) or (len(part) and not 0 <= part[0] <= part[-1] < count):
+            raise Error(f"row ids must be sorted and in [0, {count}), but are {part}")
+        rows = part.astype(int64, copy=False)
+        lengths = np.bincount(rows)
+        starts, width = lengths.cumsum() - lengths, bounds(lengths)[1]
+    else:
+        raise Error(f"a row partition cannot be {kind}")
+    return rows, np.arange(len(rows)) - starts[rows], max(width, 0)
+
+
+@op(ignore="num_row_partition_tensors")
+def RaggedTensorToTensor(
+    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, row_partition_types: list[bytes]
+) -> Tensor:
+    kinds = tuple(kind.decode() for kind in row_partition_types)
+    if len(kinds) != len(parts):
+        raise Error(f"there are {len(parts)} row partitions for the types {list(kinds)}")
+    return ragged_to_dense(shape, values, default, *parts, kinds=kinds)

@@ -1,0 +1,195 @@
+"""Ops that give a copy of a tensor with some parts changed."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unflow import dtypes
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array
+from unflow.errors import Error
+from unflow.ops.arrays import strided_index
+from unflow.ops.grouping import as_shape, check_range, combine_into, flat_positions, stated_shape
+from unflow.ops.registry import op
+
+
+@host(like_first)
+def scatter_rows(x: Array, indices: Array, updates: Array, *, how: str) -> Array:
+    """`x` with `updates`, or one scalar, combined into the rows that `indices` names.
+
+    `how` is "update", "add", "sub", "mul", "div", "min" or "max".
+    """
+    shape = indices.shape + x.shape[1:]
+    if x.ndim == 0 or (updates.ndim and updates.shape != shape):
+        raise _mismatch(x, indices, updates)
+    check_range(indices, len(x))
+    out = x.copy()
+    rows = updates if updates.ndim else np.broadcast_to(updates, shape)
+    combine_into(out, indices.ravel(), rows.reshape(indices.size, *x.shape[1:]), how)
+    return out
+
+
+@host(like_first)
+def scatter_nd(x: Array, indices: Array, updates: Array, *, how: str, skip_bad: bool = False) -> Array:
+    """As `scatter_rows`, but the last axis of `indices` addresses the first axes of `x`."""
+    return _scatter_into(x.copy(), indices, updates, how, skip_bad)
+
+
+@host(lambda indices, updates, shape: Type(updates.dtype, stated_shape(shape)))
+def scatter_into_zeros(indices: Array, updates: Array, shape: Array, *, skip_bad: bool = False) -> Array:
+    return _scatter_into(dtypes.zeros(as_shape(shape), updates.dtype), indices, updates, "add", skip_bad)
+
+
+def _scatter_into(out: Array, indices: Array, updates: Array, how: str, skip_bad: bool) -> Array:
+    if 0 in (out.ndim, indices.ndim):
+        raise _mismatch(out, indices, updates)
+    if indices.ndim == 1:
+        indices = indices[:, None]
+    depth = indices.shape[-1]
+    outer, inner = out.shape[:depth], out.shape[depth:]
+    if depth > out.ndim or updates.shape != indices.shape[:-1] + inner:
+        raise _mismatch(out, indices, updates)
+    if not (indices.size or updates.size):
+        return out
+    if not (out.size and indices.size and updates.size):
+        raise _mismatch(out, indices, updates)
+    indices = indices.reshape(-1, depth)
+    updates = updates.reshape(len(indices), *inner)
+    if skip_bad:
+        inside = ((indices >= 0) & (indices < outer)).all(1)
+        indices, updates = indices[inside], updates[inside]
+    combine_into(out.reshape(math.prod(outer), *inner), flat_positions(indices, outer), updates, how)
+    return out
+
+
+def _mismatch(x: Array, indices: Array, updates: Array) -> Error:
+    return Error(
+        f"updates of shape {list(updates.shape)} at indices of shape {list(indices.shape)} "
+        f"do not fit a tensor of shape {list(x.shape)}"
+    )
+
+
+def skips_bad_indices(policy: str) -> bool:
+    if policy not in ("", "DEFAULT", "ERROR", "IGNORE"):
+        raise Error(f"bad_indices_policy cannot be {policy!r}")
+    return policy == "IGNORE"
+
+
+@op
+def ScatterNd(indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_policy: str = "") -> Tensor:
+    return scatter_into_zeros(indices, updates, shape, skip_bad=skips_bad_indices(bad_indices_policy))
+
+
+def _define_tensor_scatter(how: str, *names: str) -> None:
+    @op(*names)
+    def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = "") -> Tensor:
+        return scatter_nd(x, indices, updates, how=how, skip_bad=skips_bad_indices(bad_indices_policy))
+
+
+_define_tensor_scatter("update", "TensorScatterUpdate")
+_define_tensor_scatter("add", "TensorScatterAdd", "ScatterNdNonAliasingAdd")
+_define_tensor_scatter("sub", "TensorScatterSub")
+_define_tensor_scatter("min", "TensorScatterMin")
+_define_tensor_scatter("max", "TensorScatterMax")
+
+
+def _define_inplace(name: str, how: str) -> None:
+    @op(name)
+    def inplace(x: Tensor, i: Tensor, v: Tensor) -> Tensor:
+        if i.ndim != 1 or v.ndim != x.ndim or x.ndim == 0:
+            raise _mismatch(x, i, v)
+        # Rows wrap around, whatever their number.
+        return scatter_rows(x, p.floor_mod(i, p.maximum(p.scalar(x.shape[0], i.dtype), 1)), v, how=how)
+
+
+_define_inplace("InplaceUpdate", "update")
+_define_inplace("InplaceAdd", "add")
+_define_inplace("InplaceSub", "sub")
+
+
+def _sliced(x: Array, begin: Array, end: Array, strides: Array, masks: dict[str, int]) -> Array:
+    """A view, also where the slice is one element."""
+    index: tuple[Any, ...] = strided_index(begin, end, strides, **masks)
+    return x[index if ... in index else (*index, ...)]
+
+
+@host(like_first)
+def update_slice(x: Array, begin: Array, end: Array, strides: Array, value: Array, **masks: int) -> Array:
+    out = x.copy()
+    part = _sliced(out, begin, end, strides, masks)
+    if part.size:
+        part[...] = value
+    return out
+
+
+@op
+def TensorStridedSliceUpdate(
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    value: Tensor,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Tensor:
+    return update_slice(
+        x,
+        begin,
+        end,
+        strides,
+        value,
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
+
+
+@host(lambda shape, begin, end, strides, dy: Type(dy.dtype, stated_shape(shape)))
+def slice_into_zeros(
+    shape: Array, begin: Array, end: Array, strides: Array, dy: Array, **masks: int
+) -> Array:
+    out = dtypes.zeros(as_shape(shape), dy.dtype)
+    part = _sliced(out, begin, end, strides, masks)
+    if part.shape != dy.shape:
+        raise Error(f"dy has the shape {list(dy.shape)}, and the slice has {list(part.shape)}")
+    part[...] = dy
+    return out
+
+
+@op
+def StridedSliceGrad(
+    shape: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    dy: Tensor,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Tensor:
+    return slice_into_zeros(
+        shape,
+        begin,
+        end,
+        strides,
+        dy,
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
