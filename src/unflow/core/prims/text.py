@@ -1,0 +1,88 @@
+"""Splitting and rewriting packed strings."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from unflow.core.host import host, like_first
+from unflow.core.values import Type, type_of
+from unflow.dtypes import Array, bool_, int64, uint8
+from unflow.errors import Error
+from unflow.kernels import text
+from unflow.kernels.spans import LARGEST_BUFFER, length_of, span, start_of
+
+WHITESPACE = b" \t\n\v\f\r"
+PIECES = [Type(int64, (None,)), Type(int64, (None, 2)), Type(int64, ())]
+"""Spans into the same buffer, their row and column, and the longest row's length."""
+
+
+@functools.lru_cache(256)
+def _marks(members: bytes) -> Array:
+    marks = np.zeros(256, bool_)
+    marks[list(members)] = True
+    return marks
+
+
+@functools.lru_cache(256)
+def _array(content: bytes) -> Array:
+    return np.frombuffer(content, uint8)
+
+
+def _split(data: Array, spans: Array, *how: object) -> tuple[Array, Array, Array]:
+    spans = spans.ravel()
+    room = min(len(data) // 3, 1024 * len(spans)) + len(spans)
+    while True:
+        pieces, indices = np.empty(room, int64), np.empty((room, 2), int64)
+        count, width = text.split.compiled(data, spans, *how, pieces, indices)
+        if count <= room:
+            return pieces[:count], indices[:count], np.array(width, int64)
+        room = count
+
+
+@host(PIECES)
+def split_at_any(
+    data: Array, spans: Array, *, delimiters: bytes, skip_empty: bool, most: int = -1
+) -> tuple[Array, ...]:
+    """Cut a vector of strings at each of these bytes, `most` times at most. An empty string has no piece."""
+    return _split(data, spans, _marks(delimiters), _array(b""), skip_empty, False, most)
+
+
+@host(PIECES)
+def split_at(data: Array, spans: Array, *, separator: bytes, most: int) -> tuple[Array, ...]:
+    """Cut a vector of strings as Python's `bytes.split` does."""
+    return _split(data, spans, _marks(separator[:1]), _array(separator), False, True, most)
+
+
+@host(PIECES)
+def split_bytes(data: Array, spans: Array) -> tuple[Array, ...]:
+    lengths = length_of(spans)
+    rows = np.repeat(np.arange(len(spans)), lengths)
+    columns = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
+    pieces = span(start_of(spans)[rows] + columns, 1)
+    return pieces, np.stack([rows, columns], axis=1), np.array(lengths.max(initial=0))
+
+
+@host(like_first)
+def ascii_lower(data: Array) -> Array:
+    return np.frombuffer(data.tobytes().lower(), uint8)
+
+
+@host(like_first)
+def ascii_upper(data: Array) -> Array:
+    return np.frombuffer(data.tobytes().upper(), uint8)
+
+
+@host(lambda data, spans: [Type(uint8, (None,)), Type(int64, type_of(spans).shape)])
+def replace_bytes(data: Array, spans: Array, *, members: bytes, rewrite: bytes) -> tuple[Array, Array]:
+    """Put `rewrite` in place of each byte that is among `members`."""
+    room, out_spans = len(data), np.empty(spans.shape, int64)
+    while room <= LARGEST_BUFFER:
+        out = np.empty(room, uint8)
+        room = text.replace_marked.compiled(
+            data, spans.ravel(), _marks(members), _array(rewrite), out, out_spans.ravel()
+        )
+        if room <= len(out):
+            return out[:room], out_spans
+    raise Error("the strings of one tensor must take less than 2 GiB", code="RESOURCE_EXHAUSTED")

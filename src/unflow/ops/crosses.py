@@ -1,0 +1,160 @@
+"""Feature crosses of sparse, dense and ragged columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host
+from unflow.core.prims import hashes
+from unflow.core.prims.crosses import hashed_cross, joined_cross, sparse_row_splits
+from unflow.core.prims.numerals import format_integers
+from unflow.core.sizes import Dim
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, boxed, int32, int64, string
+from unflow.errors import Error
+from unflow.ops.registry import op
+
+_SPARSE_OUTPUTS = "output_indices output_values output_shape"
+_SEPARATOR = boxed(b"_X_")
+
+
+class _Column(NamedTuple):
+    values: Tensor
+    splits: Tensor
+    batch: Dim
+
+
+def _require_rank(x: Tensor, rank: int, name: str) -> None:
+    if x.ndim != rank:
+        raise Error(f"{name} must have rank {rank}, not shape {list(x.shape)}")
+
+
+def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
+    _require_rank(indices, 2, "sparse indices")
+    _require_rank(values, 1, "sparse values")
+    _require_rank(shape, 1, "a sparse shape")
+    p.require_same(indices.shape[1], 2, "sparse indices have {} columns, and must have {}")
+    p.require_same(indices.shape[0], values.shape[0], "there are {} sparse indices and {} values")
+    p.require_same(shape.shape[0], 2, "a sparse shape has {} sizes, and must have {}")
+    batch = p.to_sizes(p.reshape(shape, [2]))[0]
+    p.require_at_most(0, batch, "the batch size must be at least {}, not {}")
+    return _Column(values, sparse_row_splits(indices, p.scalar(batch)), batch)
+
+
+@host(lambda x: Type(int64, (x.shape[0] + 1,)))
+def _even_splits(x: Array) -> Array:
+    return np.arange(len(x) + 1) * x.shape[1]
+
+
+def _dense_column(x: Tensor) -> _Column:
+    _require_rank(x, 2, "a dense input")
+    return _Column(p.reshape(x, [x.shape[0] * x.shape[1]]), _even_splits(x), x.shape[0])
+
+
+@host(lambda splits, count: Type(int64, splits.shape))
+def _valid_splits(splits: Array, count: Array) -> Array:
+    if not splits.size or splits[0] or splits[-1] != count or (splits[1:] < splits[:-1]).any():
+        raise Error(f"row splits must rise from 0 to the number of values, {count}")
+    return splits.astype(int64)
+
+
+def _ragged_column(values: Tensor, splits: Tensor) -> _Column:
+    _require_rank(values, 1, "ragged values")
+    _require_rank(splits, 1, "row splits")
+    return _Column(values, _valid_splits(splits, p.scalar(values.shape[0])), splits.shape[0] - 1)
+
+
+def _columns(inputs: Sequence[Tensor], sparse: int) -> list[_Column]:
+    """From the indices, values and shapes of `sparse` inputs, and then the dense ones."""
+    columns = [_sparse_column(*inputs[index : 3 * sparse : sparse]) for index in range(sparse)]
+    return columns + [_dense_column(x) for x in inputs[3 * sparse :]]
+
+
+def _batch(columns: list[_Column]) -> Dim:
+    if not columns:
+        raise Error("a cross needs at least one input")
+    for column in columns[1:]:
+        p.require_same(columns[0].batch, column.batch, "the inputs have batch sizes {} and {}")
+    return columns[0].batch
+
+
+def _hashed(columns: list[_Column], buckets: int, key: int) -> tuple[Tensor, ...]:
+    ids = [hashes.fingerprint(*p.pack(x)) if x.dtype == string else x for x, _, _ in columns]
+    return hashed_cross(p.scalar(buckets), *ids, *(column.splits for column in columns), key=key)
+
+
+def _joined(columns: list[_Column], separator: Tensor) -> tuple[Tensor, ...]:
+    texts = [x if x.dtype == string else p.unpack(*format_integers(x)) for x, _, _ in columns]
+    return joined_cross(separator, *texts, *(column.splits for column in columns))
+
+
+def _as_sparse(batch: Dim, values: Tensor, indices: Tensor, width: Tensor) -> tuple[Tensor, ...]:
+    return indices, p.reshape(values, [indices.shape[0]]), p.from_sizes([batch, p.to_size(width)])
+
+
+@op(outputs=_SPARSE_OUTPUTS)
+def SparseCross(
+    *inputs: Tensor, N: int, hashed_output: bool, num_buckets: int, hash_key: int
+) -> tuple[Tensor, ...]:
+    columns = _columns(inputs, N)
+    batch = _batch(columns)
+    crossed = _hashed(columns, num_buckets, hash_key) if hashed_output else _joined(columns, _SEPARATOR)
+    return _as_sparse(batch, *crossed)
+
+
+@op(outputs=_SPARSE_OUTPUTS)
+def SparseCrossV2(*inputs: Tensor, N: int) -> tuple[Tensor, ...]:
+    _require_rank(inputs[-1], 0, "the separator")
+    columns = _columns(inputs[:-1], N)
+    return _as_sparse(_batch(columns), *_joined(columns, inputs[-1]))
+
+
+@host(lambda x, strong, salt: Type(int64, x.shape))
+def _salted_ids(x: Array, strong: Array, salt: Array, *, dense: bool) -> Array:
+    if x.dtype != string and dense and not strong:
+        return x
+    # Of an integer, TensorFlow hashes the low four bytes.
+    packed = p.pack(x) if x.dtype == string else hashes.rows_as_strings(x.astype(int32))
+    return (hashes.strong_hash(*packed, salt) if strong else hashes.fingerprint(*packed)).view(int64)
+
+
+@op(outputs=_SPARSE_OUTPUTS)
+def SparseCrossHashed(*inputs: Tensor, N: int) -> tuple[Tensor, ...]:
+    *parts, buckets, strong, salt = inputs
+    _require_rank(buckets, 0, "num_buckets")
+    _require_rank(strong, 0, "strong_hash")
+    columns = _columns(parts, N)
+    ids = [_salted_ids(column.values, strong, salt, dense=index >= N) for index, column in enumerate(columns)]
+    return _as_sparse(
+        _batch(columns), *hashed_cross(buckets, *ids, *(column.splits for column in columns), key=None)
+    )
+
+
+@op(outputs="output_values output_row_splits")
+def RaggedCross(
+    *inputs: Tensor,
+    Nsparse: int,
+    input_order: str,
+    hashed_output: bool,
+    num_buckets: int,
+    hash_key: int,
+    ragged_values_types: tuple[DType, ...],
+    out_row_splits_type: DType,
+) -> tuple[Tensor, Tensor]:
+    count = len(ragged_values_types)
+    ragged = [_ragged_column(inputs[index], inputs[count + index]) for index in range(count)]
+    others = _columns(inputs[2 * count :], Nsparse)
+    kinds = {"R": ragged, "S": others[:Nsparse], "D": others[Nsparse:]}
+    if sorted(input_order) != sorted(kind for kind, group in kinds.items() for _ in group):
+        raise Error(f"input_order {input_order!r} does not match the inputs")
+    columns = [kinds[kind].pop(0) for kind in input_order]
+    batch = _batch(columns)
+    values, indices, _ = (
+        _hashed(columns, num_buckets, hash_key) if hashed_output else _joined(columns, _SEPARATOR)
+    )
+    splits = p.reshape(sparse_row_splits(indices, p.scalar(batch)), [batch + 1])
+    return values, p.cast(splits, out_row_splits_type)

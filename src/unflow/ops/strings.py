@@ -1,0 +1,143 @@
+"""Splitting, joining and changing the case of strings."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.prims import text
+from unflow.core.values import Tensor, Type, is_staged, type_of
+from unflow.dtypes import Array, string
+from unflow.errors import Error
+from unflow.ops.registry import Static, op
+
+
+def string_tensor(items: Iterable[bytes], shape: tuple[int, ...]) -> Array:
+    return np.fromiter(items, string, math.prod(shape)).reshape(shape)
+
+
+def _split(x: Tensor, separator: Tensor, cut: Callable[..., tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    if x.ndim != 1:
+        raise Error(f"the input must be a vector, not of shape {list(x.shape)}")
+    if separator.ndim:
+        raise Error(f"the separator must be a scalar, not of shape {list(separator.shape)}")
+    data, spans = p.pack(x)
+    if is_staged(separator):
+        pieces, indices, width = _split_at_run_time(data, spans, separator, cut=cut)
+    else:
+        pieces, indices, width = cut(data, spans, separator.item())
+    values = p.unpack(data, p.reshape(pieces, [indices.shape[0]]))
+    return indices, values, p.from_sizes([x.shape[0], p.to_size(width)])
+
+
+@host(text.PIECES)
+def _split_at_run_time(data: Array, spans: Array, separator: Array, *, cut: Callable[..., Tensor]) -> Tensor:
+    return cut(data, spans, separator.item())
+
+
+@op(outputs="indices values shape")
+def StringSplit(x: Tensor, delimiter: Tensor, *, skip_empty: bool = True) -> tuple[Tensor, ...]:
+    def cut(data: Tensor, spans: Tensor, delimiters: bytes) -> tuple[Tensor, ...]:
+        if not delimiters:
+            return text.split_bytes(data, spans)
+        return text.split_at_any(data, spans, delimiters=delimiters, skip_empty=skip_empty)
+
+    return _split(x, delimiter, cut)
+
+
+@op(outputs="indices values shape")
+def StringSplitV2(x: Tensor, sep: Tensor, *, maxsplit: int = -1) -> tuple[Tensor, ...]:
+    def cut(data: Tensor, spans: Tensor, separator: bytes) -> tuple[Tensor, ...]:
+        most = maxsplit or -1  # Unlike in Python, zero is no limit.
+        if not separator:
+            return text.split_at_any(data, spans, delimiters=text.WHITESPACE, skip_empty=True, most=most)
+        return text.split_at(data, spans, separator=separator, most=most)
+
+    return _split(x, sep, cut)
+
+
+@host(like_first)
+def _unicode_case(x: Array, *, change: Callable[[str], str]) -> Array:
+    return string_tensor((change(item.decode(errors="replace")).encode() for item in x.flat), x.shape)
+
+
+def _change_case(
+    x: Tensor, encoding: str, in_ascii: Callable[..., Tensor], in_unicode: Callable[[str], str]
+) -> Tensor:
+    if encoding == "utf-8":
+        return _unicode_case(x, change=in_unicode)
+    if encoding:
+        raise Error(f"the encoding must be 'utf-8' or empty, not {encoding!r}")
+    data, spans = p.pack(x)
+    return p.unpack(in_ascii(data), spans)
+
+
+@op
+def StringLower(x: Tensor, *, encoding: str = "") -> Tensor:
+    return _change_case(x, encoding, text.ascii_lower, str.lower)
+
+
+@op
+def StringUpper(x: Tensor, *, encoding: str = "") -> Tensor:
+    return _change_case(x, encoding, text.ascii_upper, str.upper)
+
+
+def _joined_type(*inputs: Tensor) -> Type:
+    shapes = [type_of(x).shape for x in inputs]
+    return Type(string, next(filter(None, shapes), None if None in shapes else ()))
+
+
+@op
+@host(_joined_type)
+def StringJoin(*inputs: Array, separator: bytes = b"") -> Array:
+    shapes = {x.shape for x in inputs} - {()} or {()}
+    if len(shapes) > 1:
+        raise Error(
+            f"the inputs must be scalars or of one shape, not {' and '.join(map(str, sorted(shapes)))}"
+        )
+    columns = [x.ravel().tolist() if x.ndim else itertools.repeat(x.item()) for x in inputs]
+    return string_tensor(map(separator.join, zip(*columns)) if inputs else [b""], shapes.pop())
+
+
+@host(lambda x: Type(string, x.shape[:1]))
+def _join_rows(x: Array, *, separator: bytes) -> Array:
+    return string_tensor(map(separator.join, x.tolist()), x.shape[:1])
+
+
+@op
+def ReduceJoin(x: Tensor, axes: Static, *, keep_dims: bool = False, separator: bytes = b"") -> Tensor:
+    """The axis that is named first is joined first."""
+    joined = [p.canonical_axis(axis, x.ndim) for axis in axes.ravel().tolist()]
+    if len(set(joined)) < len(joined):
+        raise Error(f"an axis is named twice in {axes.tolist()}")
+    kept = [axis for axis in range(x.ndim) if axis not in joined]
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in (kept, joined)]
+    rows = p.reshape(p.transpose(x, kept + joined[::-1]), sizes)
+    shape = [x.shape[axis] if axis in kept else 1 for axis in range(x.ndim) if keep_dims or axis in kept]
+    return p.reshape(_join_rows(rows, separator=separator), shape)
+
+
+@op
+@host(lambda x, ids, count: Type(string, (p.to_size(count), *x.shape[ids.ndim :])))
+def UnsortedSegmentJoin(x: Array, ids: Array, num_segments: Array, *, separator: bytes = b"") -> Array:
+    if num_segments.ndim or num_segments < 0:
+        raise Error(f"num_segments must be a scalar that is not negative, not {num_segments.tolist()}")
+    if x.shape[: ids.ndim] != ids.shape:
+        raise Error(f"the shape {list(x.shape)} must start with that of the segment ids, {list(ids.shape)}")
+    count, inner = num_segments.item(), x.shape[ids.ndim :]
+    if (outside := (ids < 0) | (ids >= count)).any():
+        raise Error(f"segment id {ids[outside][0]} is not in [0, {count})")
+    out = np.full((count, math.prod(inner)), b"", string)
+    order = np.argsort(ids, axis=None, kind="stable")
+    present, starts = np.unique(ids.ravel()[order], return_index=True)
+    segments = list(itertools.starmap(slice, itertools.pairwise([*starts.tolist(), ids.size])))
+    for position, items in enumerate(x.reshape(ids.size, out.shape[1])[order].T.tolist()):
+        out[present, position] = string_tensor(
+            map(separator.join, map(items.__getitem__, segments)), present.shape
+        )
+    return out.reshape(count, *inner)

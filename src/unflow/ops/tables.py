@@ -1,0 +1,251 @@
+"""Look-up tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host
+from unflow.core.prims.tables import FrozenTable, find_rows, look_up, values_at
+from unflow.core.sizes import same_shape
+from unflow.core.tables import MutableTable, StaticTable, Table
+from unflow.core.tracing import active
+from unflow.core.values import HANDLE, Effect, Tensor, Type, is_staged, type_of
+from unflow.dtypes import Array, DType, boxed, int64, name_of, string
+from unflow.errors import Error
+from unflow.kernels.spans import LARGEST_BUFFER, span
+from unflow.ops.basic import read_asset
+from unflow.ops.registry import ShapeAttr, Site, op
+from unflow.ops.vocabularies import read_vocabulary
+
+
+def shared_table(site: Site, create: Callable[[str], Table]) -> Tensor:
+    """The handle of the table that a node names. One without a name is the node's own."""
+    node = site.node
+    name = node.attr("shared_name", b"").decode(errors="backslashreplace")
+    name = name or (node.name if node.attr("use_node_name_sharing") else "")
+    key = ("table", node.attr("container") or b"localhost", name) if name else node
+    table = site.store.shared(key, lambda: create(name or node.name))
+    _check_dtypes(table, node.attr("key_dtype"), node.attr("value_dtype"))
+    return boxed(table)
+
+
+SHARING = "container shared_name use_node_name_sharing"
+"""The attrs that `shared_table` reads."""
+
+
+@host(HANDLE, Effect.STATE)
+def new_table(*operands: Array, create: Callable[..., Table]) -> Array:
+    return boxed(create(*operands))
+
+
+def _vector_shape(value_shape: ShapeAttr) -> tuple[int, ...]:
+    if value_shape is None or len(value_shape) != 1 or value_shape[0] is None:
+        raise Error(f"the table's values must be vectors, not of shape {value_shape}")
+    return (value_shape[0],)
+
+
+@op("HashTable", "HashTableV2", ignore=SHARING)
+def HashTable(*, key_dtype: DType, value_dtype: DType, site: Site) -> Tensor:
+    return shared_table(site, lambda name: StaticTable(site.store, name, key_dtype, value_dtype))
+
+
+@op("MutableHashTable", "MutableHashTableV2", ignore=SHARING)
+def MutableHashTable(*, key_dtype: DType, value_dtype: DType, site: Site) -> Tensor:
+    return shared_table(site, lambda name: MutableTable(site.store, name, key_dtype, value_dtype))
+
+
+@op("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2", ignore=SHARING)
+def MutableHashTableOfTensors(
+    *, key_dtype: DType, value_dtype: DType, value_shape: ShapeAttr = (), site: Site
+) -> Tensor:
+    types = key_dtype, value_dtype, _vector_shape(value_shape)
+    return shared_table(site, lambda name: MutableTable(site.store, name, *types))
+
+
+@op
+def AnonymousHashTable(*, key_dtype: DType, value_dtype: DType, site: Site) -> Tensor:
+    return new_table(create=lambda: StaticTable(site.store, site.node.name, key_dtype, value_dtype))
+
+
+@op
+def AnonymousMutableHashTable(*, key_dtype: DType, value_dtype: DType, site: Site) -> Tensor:
+    return new_table(create=lambda: MutableTable(site.store, site.node.name, key_dtype, value_dtype))
+
+
+@op
+def AnonymousMutableHashTableOfTensors(
+    *, key_dtype: DType, value_dtype: DType, value_shape: ShapeAttr = (), site: Site
+) -> Tensor:
+    types = key_dtype, value_dtype, _vector_shape(value_shape)
+    return new_table(create=lambda: MutableTable(site.store, site.node.name, *types))
+
+
+def _table(handle: Array) -> Table:
+    table = handle.item(0)
+    if not isinstance(table, Table):
+        raise Error("the handle is not a table's")
+    return table
+
+
+def _static_table(handle: Array) -> StaticTable:
+    table = _table(handle)
+    if not isinstance(table, StaticTable):
+        raise Error(f"{table} is mutable, and only a static table can be initialized")
+    return table
+
+
+def _frozen(handle: Tensor) -> FrozenTable | None:
+    return None if is_staged(handle) or active.get() is None else _table(handle).frozen()
+
+
+def _check_dtypes(table: Table, keys: DType, values: DType) -> None:
+    if keys != table.key_dtype or values != table.value_dtype:
+        raise Error(f"{table} is given {name_of(keys)} keys and {name_of(values)} values")
+
+
+def _batch_shape(table: Table, keys: Tensor) -> tuple[int, ...]:
+    rank = keys.ndim - len(table.key_shape)
+    if rank < 0 or keys.shape[rank:] != table.key_shape:
+        raise Error(f"the keys have shape {list(keys.shape)}, which must end in {list(table.key_shape)}")
+    return keys.shape[:rank]
+
+
+def _flat(table: Table, keys: Array) -> Array:
+    return keys.reshape(math.prod(_batch_shape(table, keys)), *table.key_shape)
+
+
+def _entries(table: Table, keys: Array, values: Array) -> tuple[Array, Array]:
+    _check_dtypes(table, keys.dtype, values.dtype)
+    expected = _batch_shape(table, keys) + table.value_shape
+    if values.shape != expected:
+        raise Error(f"the values must have shape {list(expected)}, not {list(values.shape)}")
+    keys = _flat(table, keys)
+    return keys, values.reshape(len(keys), *table.value_shape)
+
+
+def _found_type(handle: Tensor, keys: Tensor, default: Tensor) -> Type:
+    if is_staged(handle) or type_of(keys).shape is None:
+        return Type(type_of(default).dtype, None)
+    table = _table(handle)
+    return Type(table.value_dtype, keys.shape[: keys.ndim - len(table.key_shape)] + table.value_shape)
+
+
+@host(_found_type, Effect.STATE)
+def find_in_table(handle: Array, keys: Array, default: Array) -> Array:
+    table = _table(handle)
+    _check_dtypes(table, keys.dtype, default.dtype)
+    shape = _batch_shape(table, keys) + table.value_shape
+    keys = _flat(table, keys)
+    if default.shape != table.value_shape:
+        if default.shape != shape:
+            expected = f"{list(table.value_shape)} or {list(shape)}"
+            raise Error(f"the default must have shape {expected}, not {list(default.shape)}")
+        default = default.reshape(len(keys), *table.value_shape)
+        if isinstance(table, StaticTable):  # It reads the first default alone.
+            default = default[:1]
+    return table.find(keys, default).reshape(shape)
+
+
+@op("LookupTableFind", "LookupTableFindV2")
+def LookupTableFind(handle: Tensor, keys: Tensor, default: Tensor) -> Tensor:
+    frozen, default_shape = _frozen(handle), type_of(default).shape
+    if frozen is None or default_shape is None or not same_shape(default_shape, frozen.values.shape[1:]):
+        return find_in_table(handle, keys, default)
+    _check_dtypes(_table(handle), keys.dtype, default.dtype)
+    operands = p.pack(keys) if keys.dtype == string else [keys]
+    if not is_staged(default) and default.ndim == 0:
+        if default.dtype == int64:
+            return look_up(*operands, table=frozen, default=default.item())
+        if frozen.value_data is not None and frozen.value_data.size + len(default.item()) <= LARGEST_BUFFER:
+            spans = look_up(
+                *operands, table=frozen, default=span(frozen.value_data.size, len(default.item()))
+            )
+            return p.unpack(np.concatenate([frozen.value_data, p.pack(default)[0]]), spans)
+    return values_at(find_rows(*operands, table=frozen), default, table=frozen)
+
+
+@host(Type(int64, ()), Effect.STATE)
+def table_size(handle: Array) -> Array:
+    return np.array(_table(handle).size(), int64)
+
+
+@op("LookupTableSize", "LookupTableSizeV2")
+def LookupTableSize(handle: Tensor) -> Tensor:
+    frozen = _frozen(handle)
+    return table_size(handle) if frozen is None else np.array(frozen.size, int64)
+
+
+def _exported_types(handle: Tensor, *, Tkeys: DType, Tvalues: DType) -> list[Type]:
+    if is_staged(handle) or type(_table(handle)) not in (StaticTable, MutableTable):
+        return [Type(Tkeys, None), Type(Tvalues, None)]
+    return [Type(Tkeys, (None,)), Type(Tvalues, (None, *_table(handle).value_shape))]
+
+
+@op("LookupTableExport", "LookupTableExportV2", outputs="keys values")
+@host(_exported_types, Effect.STATE)
+def LookupTableExport(handle: Array, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Array]:
+    """Entries come in the order of their insertion. TensorFlow's order is arbitrary."""
+    _check_dtypes(_table(handle), Tkeys, Tvalues)
+    return _table(handle).export()
+
+
+@op("LookupTableImport", "LookupTableImportV2", effect=True)
+@host([], Effect.STATE)
+def LookupTableImport(handle: Array, keys: Array, values: Array) -> tuple[()]:
+    table = _table(handle)
+    table.replace(*_entries(table, keys, values))
+    return ()
+
+
+@op("LookupTableInsert", "LookupTableInsertV2", effect=True)
+@host([], Effect.STATE)
+def LookupTableInsert(handle: Array, keys: Array, values: Array) -> tuple[()]:
+    table = _table(handle)
+    table.insert(*_entries(table, keys, values))
+    return ()
+
+
+@op(effect=True)
+@host([], Effect.STATE)
+def LookupTableRemoveV2(handle: Array, keys: Array) -> tuple[()]:
+    table = _table(handle)
+    _check_dtypes(table, keys.dtype, table.value_dtype)
+    table.remove(_flat(table, keys))
+    return ()
+
+
+@op("InitializeTable", "InitializeTableV2", effect=True)
+@host([], Effect.STATE)
+def InitializeTable(handle: Array, keys: Array, values: Array) -> tuple[()]:
+    table = _static_table(handle)
+    if keys.ndim != 1:
+        raise Error(f"the keys must be a vector, not of shape {list(keys.shape)}")
+    table.replace(*_entries(table, keys, values))
+    return ()
+
+
+@op("InitializeTableFromTextFile", "InitializeTableFromTextFileV2", effect=True)
+@host([], Effect.STATE)
+def InitializeTableFromTextFile(
+    handle: Array,
+    filename: Array,
+    *,
+    key_index: int,
+    value_index: int,
+    vocab_size: int = -1,
+    delimiter: bytes = b"\t",
+    offset: int = 0,
+    site: Site,
+) -> tuple[()]:
+    table = _static_table(handle)
+    if filename.ndim or not filename.item():
+        raise Error(f"the file name must be one string that is not empty, not {filename.tolist()!r}")
+    content = read_asset(site, filename.item())
+    if table.frozen() is None:
+        wanted = [(key_index, table.key_dtype), (value_index, table.value_dtype)]
+        table.fill(*read_vocabulary(content, filename.item(), wanted, vocab_size, delimiter, offset))
+    return ()
