@@ -149,14 +149,11 @@ class _Interpreter:
             self._send(node, (frame, iteration + 1), outputs)
 
     def _compute(self, node: Node, arrived: dict[int, Any]) -> Any:
-        def passed(value: Any) -> Any:
-            return value if node.op.startswith("Ref") else read(value)
-
         if node.op in MERGES:
             live = [slot for slot, value in arrived.items() if slot < len(node.inputs) and value is not _DEAD]
             if not live:
                 return _DEAD
-            return Outputs([[passed(arrived[live[0]])], [np.array(live[0], np.int32)]], MERGE_OUTPUTS)
+            return Outputs([[arrived[live[0]]], [np.array(live[0], np.int32)]], MERGE_OUTPUTS)
         if node.op == "ControlTrigger":
             return Outputs([[]])
         if any(value is _DEAD for value in arrived.values()):
@@ -165,12 +162,12 @@ class _Interpreter:
         if node.op in SWITCHES:
             if (predicate := read(inputs[1])).ndim:
                 raise Error(f"the predicate must be a scalar, not a tensor of shape {list(predicate.shape)}")
-            sides = [[_DEAD], [passed(inputs[0])]]
+            sides = [[_DEAD], [inputs[0]]]
             return Outputs(sides if predicate else sides[::-1], _SWITCH_OUTPUTS)
         if node.op == "_SwitchN":
             count, index = node.attr("num_outs"), int(read(inputs[1]))
             taken = index if 0 <= index < count else count - 1
             return Outputs([[read(inputs[0]) if each == taken else _DEAD for each in range(count)]])
         if node.op in ENTERS | EXITS | NEXT_ITERATIONS | {"Identity", "RefIdentity", "LoopCond"}:
-            return Outputs([[passed(inputs[0])]])
+            return Outputs([[inputs[0]]])
         return self.apply(node, inputs)

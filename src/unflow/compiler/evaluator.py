@@ -15,7 +15,7 @@ from unflow.core import prims as p
 from unflow.core.resources import Store
 from unflow.core.sizes import CannotStage
 from unflow.core.tracing import active
-from unflow.core.values import Tensor
+from unflow.core.values import Effect, Tensor, producer
 from unflow.errors import Error, Origin, UnsupportedError
 from unflow.graph import structure
 from unflow.graph.nodes import Function, FunctionRef, Graph, Library, Node, Port
@@ -25,10 +25,39 @@ from unflow.ops import registry
 from unflow.ops.refusals import why_unsupported
 from unflow.ops.registry import Op, Site
 
-_PASS_ON = {"Identity", "Enter", "LoopCond", "NextIteration", "Switch"}
-_PASS_REF_ON = {"RefIdentity", "RefEnter", "RefSwitch"}
-FLOW_OPS = _PASS_ON | _PASS_REF_ON | structure.FLOW
+# These pass a ref on unread: in TensorFlow they share the variable's memory, and so see later writes.
+_PASS_ON = {
+    "Identity",
+    "RefIdentity",
+    "Enter",
+    "RefEnter",
+    "Switch",
+    "RefSwitch",
+    "LoopCond",
+    "NextIteration",
+}
+FLOW_OPS = _PASS_ON | structure.FLOW
 """The ops that the evaluator runs itself."""
+
+
+def _at(origin: Origin, action: Callable[[], Any]) -> Any:
+    if trace := active.get():
+        trace.node = origin
+    try:
+        return action()
+    except (Error, ValueError, TypeError) as error:
+        raise origin.blame(error) from None
+
+
+def _read_at(node: Node, value: Any) -> Tensor:
+    return _at(node.origin, lambda: read(value))
+
+
+def _keep(outputs: Any) -> None:
+    """A target runs, and may fail, though nothing uses what it gives."""
+    for value in outputs.flat if type(outputs) is Outputs else ():
+        if apply := producer(value):
+            apply.effect = max(apply.effect, Effect.CHECK)
 
 
 class Schedule:
@@ -43,6 +72,7 @@ class Schedule:
         arguments: Iterable[str] = (),
     ) -> None:
         self.fetches, self.targets, self.fed = fetches, targets, dict.fromkeys(fed)
+        self.is_outermost = not arguments
         self.nodes = reached(graph, fetches, targets, self.fed, set(arguments))
         self.run_for_effect = {name for node in self.nodes for name in node.controls}.union(targets)
         try:
@@ -106,8 +136,11 @@ class Evaluator:
             trace.node = node.origin
         op = registry.find(node.op)
         if VariableRef in map(type, inputs):
-            keep = op is not None and op.takes_ref and type(inputs[0]) is VariableRef
-            inputs = [inputs[0].handle, *map(read, inputs[1:])] if keep else list(map(read, inputs))
+            refs = op.ref_inputs if op else 0
+            inputs = [
+                x.handle if i < refs and type(x) is VariableRef else _read_at(node, x)
+                for i, x in enumerate(inputs)
+            ]
         start = len(trace.block.applies) if trace else 0
         try:
             outputs: Any = self._invoke(node, op, *inputs)
@@ -175,10 +208,7 @@ class _Frame:
         return [self.feeds[port]] if port in self.feeds else self.outputs[port.node].pick(port)
 
     def _read_all(self, port: Port) -> list[Tensor]:
-        try:
-            return list(map(read, self.given(port)))
-        except Error as error:
-            raise Origin(port.node, "fetched").blame(error) from None
+        return _at(Origin(port.node, "fetched"), lambda: list(map(read, self.given(port))))
 
     def _value(self, port: Port) -> Tensor:
         return read(self.given(port)[0])
@@ -192,24 +222,13 @@ class _Frame:
                 self._run_loop(step)
             elif type(step) is Node:
                 inputs = [value for port in step.inputs for value in given(port)]
-                if inputs and (step.op in _PASS_ON or step.op in _PASS_REF_ON):
-                    outputs[step.name] = self._pass_on(step, inputs[0])
+                if inputs and step.op in _PASS_ON:
+                    outputs[step.name] = Outputs([inputs[:1] * (2 if step.op in structure.SWITCHES else 1)])
                 else:
                     for_effect = step.name in self.schedule.run_for_effect
                     outputs[step.name] = self.evaluator.apply(step, inputs, run_for_effect=for_effect)
-
-    def _pass_on(self, node: Node, value: Any) -> Outputs:
-        if type(value) is VariableRef and node.op in _PASS_ON:
-            value = self._at(node.origin, lambda: read(value))
-        return Outputs([[value, value] if node.op in structure.SWITCHES else [value]])
-
-    def _at(self, origin: Origin, action: Callable[[], Any]) -> Any:
-        if trace := active.get():
-            trace.node = origin
-        try:
-            return action()
-        except (Error, ValueError, TypeError) as error:
-            raise origin.blame(error) from None
+                    if for_effect and step.name in self.schedule.targets and self.schedule.is_outermost:
+                        _keep(outputs[step.name])
 
     def _run_conditional(self, conditional: Conditional) -> None:
         def side(index: int) -> list[Tensor]:
@@ -219,7 +238,7 @@ class _Frame:
 
         sides = [functools.partial(side, 0), functools.partial(side, 1)]
         origin = Origin(conditional.predicate.node, "Switch")
-        results = self._at(origin, lambda: p.branch(self._value(conditional.predicate), sides))
+        results = _at(origin, lambda: p.branch(self._value(conditional.predicate), sides))
         count = len(conditional.merges)
         for (node, _), value, index in zip(conditional.merges, results, results[count:]):
             self.outputs[node.name] = Outputs([[value], [index]], dataflow.MERGE_OUTPUTS)
@@ -236,7 +255,7 @@ class _Frame:
             return self._value(loop.predicate), body
 
         first = [self._value(variable.first) for variable in loop.variables]
-        last = self._at(Origin(loop.predicate.node, "LoopCond"), lambda: p.loop(step, first))
+        last = _at(Origin(loop.predicate.node, "LoopCond"), lambda: p.loop(step, first))
         for variable, value in zip(loop.variables, last):
             for node in variable.exits:
                 self.outputs[node.name] = Outputs([[value]])

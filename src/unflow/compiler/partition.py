@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from unflow.core import prims as p
 from unflow.core.onnx_builder import ELEMENT_TYPES
-from unflow.core.sizes import CannotStage
+from unflow.core.sizes import CannotStage, same
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, type_of
 
 SMALLEST_LIGHT_REGION = 8
@@ -34,11 +34,11 @@ def lowers(apply: Apply) -> bool:
 
 def _fits(value: Tensor) -> bool:
     dtype, shape, _ = type_of(value)
-    return shape is not None and dtype in ELEMENT_TYPES
+    return shape is not None and dtype in ELEMENT_TYPES and not any(same(size, 0) for size in shape)
 
 
-def partition(block: Block, *, lower_all: bool = False) -> list[Apply | Region]:
-    """With `lower_all`, whatever the runtime can do goes to it, however little."""
+def partition(block: Block, exported: set[Staged], *, lower_all: bool = False) -> list[Apply | Region]:
+    """`exported` are the values that are used after the block. With `lower_all`, whatever the runtime can do goes to it, however little."""
     inputs = {apply: apply.inputs() for apply in block.applies}
     sources = {
         apply: [value.producer for value in values if value.block is block and value.producer]
@@ -62,7 +62,7 @@ def partition(block: Block, *, lower_all: bool = False) -> list[Apply | Region]:
             last_check = max(last_check, stage)
 
     groups = collections.defaultdict(list)
-    exported = {result for result in block.results if type(result) is Staged}
+    exported = set(exported)
     for apply, stage in stages.items():
         groups[stage].append(apply)
         exported.update(value for value in inputs[apply] if stages.get(value.producer) != stage)  # type: ignore[arg-type]

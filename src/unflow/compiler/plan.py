@@ -134,12 +134,11 @@ class _Body:
         self.line(depth, f"return ({self.listed(block.results)})")
 
     def block(self, block: Block, depth: int, used_later: Iterable[Staged] = ()) -> None:
-        steps = self.writer.steps[block] = partition(block, lower_all=self.writer.options.lower_all)
+        exported = {value for value in (*used_later, *block.results) if type(value) is Staged}
+        steps = self.writer.steps[block] = partition(block, exported, lower_all=self.writer.options.lower_all)
         inputs = [step.inputs if isinstance(step, Region) else step.inputs() for step in steps]
         last_use = {value: index for index, values in enumerate(inputs) for value in values}
-        for value in (*used_later, *block.results):
-            if type(value) is Staged:
-                last_use[value] = len(steps)
+        last_use |= dict.fromkeys(exported, len(steps))
         for index, step in enumerate(steps):
             if isinstance(step, Region):
                 self._region(step, depth)

@@ -80,6 +80,11 @@ class Builder:
         index = self.cast(self.Not(ok), dtypes.int32)
         self.guards.append(self.ReduceSum(self.Gather(np.zeros(1, np.float32), index), keepdims=0))
 
+    def at_least(self, x: Any, sizes: Sequence[int]) -> str:
+        """`x`, after a node that fails if an axis is shorter: some kernels end the process on such a tensor."""
+        short = self.cast(self.Less(self.Shape(x), self.int64s(sizes)), dtypes.int32)
+        return self.Reshape(x, self.Add(self.Shape(x), self.Gather(self.int64s([0]), short)))
+
     def unwrapped(self, indices: Tensor) -> Any:
         """Indices at which the runtime fails where they are negative; it would count those from the end."""
         if type(indices) is not Staged and (indices >= 0).all():

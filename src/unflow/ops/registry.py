@@ -66,10 +66,10 @@ class Op:
         return self._declaration.__kwdefaults__ or {}
 
     @functools.cached_property
-    def takes_ref(self) -> bool:
-        """Only a first input is ever a ref."""
+    def ref_inputs(self) -> int:
+        """How many inputs are refs. They always come first."""
         code = self._declaration.__code__
-        return code.co_argcount > 0 and self._annotation(code.co_varnames[0]) == "Ref"
+        return sum(self._annotation(name) == "Ref" for name in code.co_varnames[: code.co_argcount])
 
     @functools.cached_property
     def gives_ref(self) -> bool:

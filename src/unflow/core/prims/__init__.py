@@ -87,6 +87,7 @@ from unflow.core.prims.layout import (
     moveaxis,
     pad,
     pad_p,
+    regroup_p,
     reshape,
     reshape_p,
     reverse,
@@ -128,7 +129,7 @@ from unflow.core.prims.shapes import (
     to_sizes,
 )
 from unflow.core.prims.strings import as_bytes, pack, unpack
-from unflow.core.prims.variables import read_variable, variable_in, write_variable
+from unflow.core.prims.variables import is_initialized, read_variable, variable_in, write_variable
 from unflow.core.prims.windows import conv, conv_transpose, pool, taps, window_counts
 from unflow.core.values import Staged
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,26 +69,106 @@ class Reshape(Movement):
         return Type(x.dtype, _reshaped(type_of(x).shape, to_sizes(shape)))
 
     def simplify(self, x: Tensor, shape: Tensor) -> Tensor | None:
-        before, after = type_of(x).shape, self.result(x, shape).shape
-        if before is None or after is None or None in after:
-            return super().simplify(x, shape)
+        before: Any = type_of(x).shape
+        after: Any = self.result(x, shape).shape
+        if before is None or after is None or None in after or not same(math.prod(before), math.prod(after)):
+            return None
         if same_shape(before, after):
             return x
-        if not same(math.prod(before), math.prod(after)):  # type: ignore[arg-type]
-            return None
-        if (source := producer(x)) and source.primitive is self and _keeps_count(source.operands[0], x):
-            return reshape(source.operands[0], after)  # type: ignore[arg-type]
+        sizes = tuple(_relative(size, before) for size in after)
         unknown = [size for size in after if isinstance(size, Size)]
-        if is_staged(shape) and len(unknown) == 1 and not any(same(size, 0) for size in after):
-            return reshape(x, [-1 if isinstance(size, Size) else size for size in after])  # type: ignore[misc]
-        return super().simplify(x, shape)
+        if None in sizes and len(unknown) == 1 and not any(same(size, 0) for size in after):
+            sizes = tuple(-1 if isinstance(size, Size) else size for size in after)
+        return None if None in sizes else regroup_p(x, sizes=sizes)
+
+    def lowers(self, x: Tensor, shape: Tensor) -> bool:
+        return x.dtype in ELEMENT_TYPES and not {0, -1} <= {n for n in to_sizes(shape) if type(n) is int}
 
     def onnx(self, g: Builder, /, x: Tensor, shape: Tensor) -> str:
         return g.Reshape(x, shape, allowzero=int(is_staged(shape) or 0 in shape))
 
 
-def _keeps_count(before: Tensor, after: Tensor) -> bool:
-    return type_of(before).shape is not None and same(math.prod(before.shape), math.prod(after.shape))
+class Regroup(Movement):
+    """A reshape that is proven to fit, and whose sizes follow from its operand's.
+
+    A size is a number, -1 beside numbers alone, or a tuple of a factor and the axes that it multiplies.
+    """
+
+    def numpy(self, x: Array, *, sizes: tuple[Any, ...]) -> Array:
+        return x.reshape(_absolute(sizes, x.shape))
+
+    def specialize(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Any:
+        if sum(type(size) is tuple for size in sizes) <= 1 and 0 not in sizes:
+            return operator.methodcaller("reshape", [-1 if type(size) is tuple else size for size in sizes])
+        if _units_aside(x.shape) == _units_aside(after := self.result(x, sizes=sizes).shape):
+            index = [0 if same(size, 1) else slice(None) for size in x.shape]
+            for axis, size in enumerate(after or ()):
+                if same(size, 1):
+                    kept = [at for at, item in enumerate(index) if item != 0]
+                    index.insert(kept[axis] if axis < len(kept) else len(index), None)  # type: ignore[arg-type]
+            return operator.itemgetter(tuple(index))
+        return None
+
+    def result(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Type:
+        return Type(
+            x.dtype,
+            _reshaped(x.shape, _absolute(sizes, x.shape)) if -1 in sizes else _absolute(sizes, x.shape),
+        )
+
+    def simplify(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Tensor | None:
+        after: Any = self.result(x, sizes=sizes).shape
+        if None not in after and same_shape(x.shape, after):
+            return x
+        if (source := producer(x)) and source.primitive is self and None not in after:
+            return reshape(source.operands[0], after)
+        return super().simplify(x, sizes=sizes)
+
+    def onnx(self, g: Builder, /, x: Tensor, *, sizes: tuple[Any, ...]) -> Any:
+        after: Any = self.result(x, sizes=sizes).shape
+        if _units_aside(x.shape) == _units_aside(after):  # The runtime moves transposes through these.
+            y = x
+            for op, shape in (("Squeeze", x.shape), ("Unsqueeze", after)):
+                if units := [axis for axis, size in enumerate(shape) if same(size, 1)]:
+                    y = g.node(op, y, g.int64s(units))
+            return y
+        codes = [
+            0 if size == (1, axis) else -1 if type(size) is tuple else size for axis, size in enumerate(sizes)
+        ]
+        if codes.count(-1) <= 1 and 0 not in sizes:
+            return g.Reshape(x, g.int64s(codes))
+        parts = []
+        for size in sizes:
+            factor, *axes = size if type(size) is tuple else (size,)
+            parts.append(g.int64s([factor]))
+            for axis in axes:
+                parts[-1] = g.Mul(parts[-1], g.Shape(x, start=axis, end=axis + 1))
+        return g.Reshape(x, g.Concat(*parts, axis=0), allowzero=1)
+
+
+def _units_aside(shape: Any) -> list[str]:
+    return [repr(size) for size in shape if not same(size, 1)]
+
+
+def _relative(size: Dim, shape: tuple[Dim, ...]) -> Any:
+    """`size` as a factor and axes of `shape`, or None."""
+    axes = []
+    for axis, other in enumerate(shape):
+        if (
+            isinstance(other, Size)
+            and (rest := 1 if same(size, other) else exact_quotient(size, other)) is not None
+        ):
+            size = rest
+            axes.append(axis)
+            if same(size, 0):
+                return 0
+    return None if isinstance(size, Size) else (size, *axes) if axes else size
+
+
+def _absolute(sizes: tuple[Any, ...], shape: tuple[Dim, ...]) -> tuple[Any, ...]:
+    return tuple(
+        math.prod([shape[axis] for axis in size[1:]], start=size[0]) if type(size) is tuple else size
+        for size in sizes
+    )
 
 
 def _reshaped(before: Shape | None, sizes: tuple[Dim, ...]) -> Shape:
@@ -252,6 +333,7 @@ class Pad(Primitive):
 
 
 reshape_p = Reshape("reshape")
+regroup_p = Regroup("regroup")
 transpose_p = Transpose("transpose")
 broadcast_p = Broadcast("broadcast")
 slice_p = Slice("slice")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from unflow.core.resources import Variable
 from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import UNKNOWN, Effect, Tensor, Type, is_staged, type_of
-from unflow.dtypes import Array, DType
+from unflow.dtypes import Array, DType, bool_
 from unflow.errors import Error
 
 
@@ -40,19 +42,46 @@ class ReadVariable(Primitive):
 
 
 class WriteVariable(Primitive):
+    """With `same_shape`, a variable that has a value must keep its shape."""
+
     effect = Effect.STATE
     minds_resources = True
 
-    def numpy(self, handle: Array, value: Array) -> tuple[()]:
-        variable_in(handle).write(value)
+    def numpy(self, handle: Array, value: Array, *, same_shape: bool) -> tuple[()]:
+        variable = variable_in(handle)
+        held = variable.value
+        if held is not None and (held.dtype != value.dtype or (same_shape and held.shape != value.shape)):
+            raise Error(
+                f"variable {variable.name!r} holds {held.dtype} {list(held.shape)},"
+                f" and cannot take {value.dtype} {list(value.shape)}"
+            )
+        variable.write(value)
         return ()
 
-    def result(self, handle: Tensor, value: Tensor) -> list[Type]:
+    def result(self, handle: Tensor, value: Tensor, *, same_shape: bool) -> list[Type]:
         current_trace().uses_state = True
         if not is_staged(handle):
-            variable_in(handle).expect_write(type_of(value))
+            variable = variable_in(handle)
+            stays = same_shape and variable.value is not None
+            variable.expect_write(variable.type if stays and variable.type else type_of(value))
         return []
 
 
+class IsInitialized(Primitive):
+    effect = Effect.STATE
+    minds_resources = True
+
+    def numpy(self, handle: Array) -> Array:
+        return np.array(variable_in(handle).value is not None)
+
+    def folds(self, handle: Array) -> bool:
+        return read_variable.folds(handle, dtype=None)
+
+    def result(self, handle: Tensor) -> Type:
+        current_trace().uses_state = True
+        return Type(bool_, ())
+
+
+is_initialized = IsInitialized("is_initialized")
 read_variable = ReadVariable("read_variable")
 write_variable = WriteVariable("write_variable")

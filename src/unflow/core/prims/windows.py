@@ -58,6 +58,12 @@ def channels_last(g: Builder, x: str, rank: int) -> str:
     return g.Transpose(x, perm=(0, *range(2, rank), 1))
 
 
+def _no_smaller_than(g: Builder, x: Tensor, sizes: list[int]) -> str:
+    """Channels first, and failing where the kernel would divide by an empty result's size."""
+    known = all(type(size) is int for size in x.shape[1:])
+    return channels_first(g, x) if known else g.at_least(channels_first(g, x), [0, 1, *sizes])
+
+
 def _onnx_pads(pads: Pads) -> list[int]:
     return [before for before, _ in pads] + [after for _, after in pads]
 
@@ -134,7 +140,8 @@ class ConvTranspose(Primitive):
         )
 
     def onnx(self, g: Builder, /, x: Tensor, w: Tensor, *, strides: Ints, dilations: Ints) -> str:
-        y = g.ConvTranspose(channels_first(g, x), _onnx_filter(g, w), strides=strides, dilations=dilations)
+        source = _no_smaller_than(g, x, [1] * len(strides))
+        y = g.ConvTranspose(source, _onnx_filter(g, w), strides=strides, dilations=dilations)
         return channels_last(g, y, x.ndim)
 
 
@@ -168,7 +175,8 @@ class Pool(Primitive):
 
     def onnx(self, g: Builder, /, x: Tensor, *, mean: bool, window: Ints, strides: Ints, pads: Pads) -> str:
         op = "AveragePool" if mean else "MaxPool"
-        y = g.node(op, channels_first(g, x), kernel_shape=window, strides=strides, pads=_onnx_pads(pads))
+        source = _no_smaller_than(g, x, [max(width - sum(pad), 1) for width, pad in zip(window, pads)])
+        y = g.node(op, source, kernel_shape=window, strides=strides, pads=_onnx_pads(pads))
         return channels_last(g, y, x.ndim)
 
 

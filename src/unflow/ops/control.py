@@ -1,0 +1,61 @@
+"""Function calls, conditionals and loops. The evaluator runs Switch, Merge, Enter and Exit itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from unflow.core import prims as p
+from unflow.core.values import Tensor, type_of
+from unflow.errors import Error
+from unflow.ops.math import ToBool
+from unflow.ops.registry import Function, op
+
+
+@op("PartitionedCall", "StatefulPartitionedCall", ignore="config config_proto executor_type")
+def PartitionedCall(*arguments: Tensor, f: Function) -> list[Tensor]:
+    return f(*arguments)
+
+
+@op("If", "StatelessIf", ignore="output_shapes")
+def If(condition: Tensor, *arguments: Tensor, then_branch: Function, else_branch: Function) -> list[Tensor]:
+    return p.branch(ToBool(condition), [functools.partial(f, *arguments) for f in (else_branch, then_branch)])
+
+
+@op("Case", "StatelessCase", ignore="output_shapes")
+def Case(branch_index: Tensor, *arguments: Tensor, branches: tuple[Function, ...]) -> list[Tensor]:
+    if type_of(branch_index).shape != () and branch_index.ndim:
+        raise Error(f"the branch index must be a scalar, not of shape {list(branch_index.shape)}")
+    return p.branch(branch_index, [functools.partial(f, *arguments) for f in branches])
+
+
+@op("While", "StatelessWhile", ignore="output_shapes parallel_iterations")
+def While(*values: Tensor, cond: Function, body: Function) -> list[Tensor]:
+    def step(*values: Tensor) -> tuple[Tensor, Callable[[], list[Tensor]]]:
+        [condition] = cond(*values)
+        return ToBool(condition), lambda: body(*values)
+
+    return p.loop(step, values)
+
+
+@op
+def For(start: Tensor, limit: Tensor, delta: Tensor, *values: Tensor, body: Function) -> list[Tensor]:
+    onward = (
+        ((delta > 0) & (start <= limit))
+        | ((delta < 0) & (start >= limit))
+        | ((delta == 0) & (start == limit))
+    )
+    p.require(onward, "a step of {} does not lead from {} to {}", delta, start, limit)
+
+    def step(index: Tensor, *values: Tensor) -> tuple[Tensor, Callable[[], list[Tensor]]]:
+        more = p.where(delta > 0, index < limit, index > limit)
+        return more, lambda: [index + delta, *body(index, *values)]
+
+    return p.loop(step, [start, *values])[1:]
+
+
+@op
+def FakeParam(*, dtype: Any, shape: Any) -> Tensor:
+    """A stand-in output of a branch, which nothing reads."""
+    return p.zeros([size or 0 for size in shape or ()], dtype)

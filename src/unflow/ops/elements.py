@@ -1,0 +1,95 @@
+"""What tensor lists and tensor arrays share: partly known element shapes, and the types of elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unflow import dtypes
+from unflow.core import prims as p
+from unflow.core.values import NO_ELEMENTS, Shape, Tensor, Type, type_of
+from unflow.dtypes import Array, DType
+from unflow.errors import Error
+from unflow.ops.registry import ShapeAttr
+from unflow.signatures import format_shape
+
+
+def merged(a: ShapeAttr, b: ShapeAttr) -> ShapeAttr:
+    """What is known of a shape that must be both."""
+    if a is None or b is None or a == b:
+        return b if a is None else a
+    if len(a) != len(b) or any(x is not None and y is not None and x != y for x, y in zip(a, b)):
+        raise Error(f"the element shapes {format_shape(a)} and {format_shape(b)} are incompatible")
+    return tuple(y if x is None else x for x, y in zip(a, b))
+
+
+def is_complete(shape: ShapeAttr) -> bool:
+    return shape is not None and None not in shape
+
+
+def complete(shape: ShapeAttr, present: Iterable[Array | None] = ()) -> tuple[int, ...]:
+    """The shape of an element that was never set, by `shape` and by those that were."""
+    if not is_complete(shape):
+        for item in present:
+            shape = shape if item is None else merged(shape, item.shape)
+    if not is_complete(shape):
+        raise Error(f"an element is not set, and its shape is not known: {format_shape(shape)}")
+    return shape  # type: ignore[return-value]
+
+
+def stacked(items: Sequence[Array | None], shape: ShapeAttr, dtype: DType) -> Array:
+    """Elements that were never set count as zeros."""
+    shape = complete(shape, items)
+    result = dtypes.zeros((len(items), *shape), dtype)
+    for index, item in enumerate(items):
+        if item is not None:
+            merged(shape, item.shape)
+            result[index, ...] = item
+    return result
+
+
+def rows(x: Array) -> list[Array]:
+    if x.ndim == 0:
+        raise Error("the tensor must have at least one axis")
+    return [x[index, ...] for index in range(len(x))]
+
+
+def pieces(x: Array, lengths: Array) -> list[Array]:
+    if x.ndim == 0 or lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() != len(x):
+        raise Error(
+            f"the lengths {lengths.tolist()} do not add up to the rows of a tensor of shape {list(x.shape)}"
+        )
+    return np.split(x, lengths.cumsum()[:-1]) if lengths.size else []
+
+
+def holding(container: Tensor | Type, *added: Type) -> Type:
+    """The type of a list, or of an array's flow, after elements are put in."""
+    dtype, shape, element = container if isinstance(container, Type) else type_of(container)
+    if element is None:
+        return Type(dtype, shape)
+    return Type(dtype, shape, p.join([*added] if element is NO_ELEMENTS else [element, *added]))
+
+
+def row_type(x: Tensor) -> Type:
+    dtype, shape, _ = type_of(x)
+    return Type(dtype, shape[1:] if shape else None)
+
+
+def piece_type(x: Tensor) -> Type:
+    dtype, shape, _ = type_of(x)
+    return Type(dtype, (None, *shape[1:]) if shape else None)
+
+
+def element_shape(container: Tensor, stated: Any = None) -> Shape | None:
+    """What staging knows of the elements' shape. `stated` is one that the op holds them to."""
+    element = type_of(container).element
+    shape = None if element is None else element.shape
+    if shape is None or stated is None or len(shape) != len(stated):
+        return stated if shape is None else shape
+    return tuple(size if wanted is None else wanted for size, wanted in zip(shape, stated))
+
+
+def many(count: Any, shape: Shape | None, dtype: DType) -> Type:
+    return Type(dtype, None if shape is None else (count, *shape))
