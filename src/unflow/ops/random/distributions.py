@@ -1,0 +1,138 @@
+"""From bits to numbers, as TensorFlow turns them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.sizes import Size
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint16, uint32, uint64
+from unflow.errors import Error
+from unflow.kernels import philox
+from unflow.ops.random.streams import Stream
+
+Distribution: TypeAlias = Callable[..., Array]
+"""It takes a stream, a count, a dtype and any bounds, and gives a vector."""
+
+_TRUNCATION = 2
+
+
+def sizes_in(shape: Array) -> list[int]:
+    if shape.ndim != 1 or min(sizes := shape.tolist(), default=0) < 0:
+        raise Error(f"the shape must be a vector of sizes that are not negative, not {shape.tolist()}")
+    return sizes
+
+
+def shaped_by(shape: Tensor, *others: Tensor, dtype: DType) -> Type:
+    """The rule for a sample whose shape is the first operand."""
+    if shape.ndim != 1 or isinstance(shape.shape[0], Size):
+        return Type(dtype, None)
+    return Type(dtype, tuple(None if type(size) is int and size < 0 else size for size in p.to_sizes(shape)))
+
+
+def sample(distribution: Distribution, stream: Stream, shape: Array, dtype: DType, *bounds: Array) -> Array:
+    sizes = sizes_in(shape)
+    return distribution(stream, math.prod(sizes), dtype, *bounds).reshape(sizes)
+
+
+def _fractions(words: Array, dtype: DType) -> Array:
+    """Numbers in [0, 1): the words are the mantissas of numbers in [1, 2). A float64 takes two."""
+    if dtype == float64:
+        bits = (words[..., ::2].astype(uint64) << 32 | words[..., 1::2]) & (2**52 - 1)
+    elif dtype == float32:
+        bits = words & (2**23 - 1)
+    else:
+        bits = words.astype(uint16) & (2**10 - 1 if dtype == np.float16 else 2**7 - 1)
+    one = np.ones((), dtype)
+    bits |= one.view(bits.dtype)
+    return np.subtract(bits.view(dtype), one, out=bits.view(dtype))
+
+
+def _words_per_number(dtype: DType) -> int:
+    return 2 if dtype.itemsize == 8 else 1
+
+
+def _box_muller(words: Array, dtype: DType) -> Array:
+    fractions = _fractions(words, float64 if dtype == float64 else float32)
+    radius = np.sqrt(-2 * np.log(np.maximum(fractions[..., ::2], 1e-7)))
+    angle = (fractions[..., 1::2].astype(float64) * (2 * np.pi)).astype(fractions.dtype)
+    np.multiply(np.sin(angle), radius, out=fractions[..., ::2])
+    np.multiply(np.cos(angle), radius, out=fractions[..., 1::2])
+    return fractions
+
+
+def uniform(stream: Stream, count: int, dtype: DType) -> Array:
+    return _fractions(stream.words(count * _words_per_number(dtype)), dtype)
+
+
+def normal(stream: Stream, count: int, dtype: DType) -> Array:
+    words = stream.words((count + count % 2) * _words_per_number(dtype))
+    return _box_muller(words, dtype)[:count].astype(dtype, copy=False)
+
+
+def truncated_normal(stream: Stream, count: int, dtype: DType) -> Array:
+    """Each group of outputs has its own stretch of the stream, and takes the first numbers that fit."""
+    group = 4 // _words_per_number(dtype)
+    groups = np.empty((-(-count // group), group), dtype)
+    pending, blocks = np.arange(len(groups)), 1
+    while len(pending):
+        numbers = _box_muller(stream.rows(pending * (64 * group), blocks), dtype)
+        fits = np.abs(numbers) < _TRUNCATION
+        if blocks == 1:
+            groups[:], full = numbers, fits.view(f"u{group}")[:, 0] == int("01" * group, 16)
+        else:
+            fits &= fits.cumsum(1) <= group
+            full = fits.sum(1) == group
+            groups[pending[full]] = numbers[fits & full[:, None]].reshape(-1, group)
+        pending, blocks = pending[~full], 2 * blocks
+    return groups.ravel()[:count]
+
+
+def full_integers(stream: Stream, count: int, dtype: DType) -> Array:
+    return stream.words(count * _words_per_number(dtype)).view(dtype)
+
+
+def integers(stream: Stream, count: int, dtype: DType, low: Array, high: Array) -> Array:
+    if low.ndim or high.ndim:
+        raise Error(f"the bounds must be scalars, not of shapes {list(low.shape)} and {list(high.shape)}")
+    if not count:
+        return np.zeros(0, dtype)
+    if low >= high:
+        raise Error(f"the lower bound, {low}, must be less than the upper, {high}")
+    unsigned = uint64 if dtype.itemsize == 8 else uint32
+    return (full_integers(stream, count, unsigned) % (int(high) - int(low))).view(dtype) + low
+
+
+def shuffled(stream: Stream, x: Array) -> Array:
+    if x.size <= 1:
+        return x
+    order = np.arange(len(x), dtype=int32)
+    philox.shuffle(stream.words(len(x) - 1).astype(int64), order)
+    return x.take(order, 0)
+
+
+def classes_drawn(logits: Tensor, num_samples: Tensor, *others: Tensor, dtype: DType) -> Type:
+    """The rule for `categorical`."""
+    return Type(dtype, (logits.shape[0], p.to_size(num_samples)))
+
+
+def categorical(stream: Stream, logits: Array, num_samples: Array, dtype: DType) -> Array:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise Error(f"the logits must be a matrix with at least one class, not of shape {list(logits.shape)}")
+    if num_samples.ndim or num_samples < 0:
+        raise Error(f"the number of samples must be a scalar that is not negative, not {num_samples}")
+    rows, count = len(logits), int(num_samples)
+    wide = np.where(np.isfinite(logits), logits.astype(float64), -np.inf)
+    totals = np.exp(wide - wide.max(1, keepdims=True, initial=np.finfo(float64).min)).cumsum(1)
+    targets = uniform(stream, rows * count, float64).reshape(rows, count) * totals[:, -1:]
+    # One binary search over all rows at once, for how many totals are not above each target.
+    found, classes = np.zeros((rows, count), int64), logits.shape[1]
+    for bit in reversed(range(classes.bit_length())):
+        further = np.minimum(found + (1 << bit), classes)
+        found = np.where(np.take_along_axis(totals, further - 1, 1) <= targets, further, found)
+    return found.astype(dtype, copy=False)

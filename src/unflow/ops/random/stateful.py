@@ -1,0 +1,154 @@
+"""Random ops that give other numbers at each call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.values import Effect, Tensor, Type
+from unflow.dtypes import Array, DType, float64, int64
+from unflow.errors import Error
+from unflow.ops.random import distributions
+from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by, sizes_in
+from unflow.ops.random.streams import BLOCKS_PER_OUTPUT, NodeSequence, Stream, sequence_at
+from unflow.ops.registry import Site, op
+
+
+def _reserve(sequence: NodeSequence, shape: Array) -> Stream:
+    return sequence.reserve(math.prod(sizes_in(shape)) * BLOCKS_PER_OUTPUT)
+
+
+@host(shaped_by, Effect.STATE)
+def _draw(shape: Array, *bounds: Array, law: Distribution, dtype: DType, sequence: NodeSequence) -> Array:
+    return sample(law, _reserve(sequence, shape), shape, dtype, *bounds)
+
+
+def _drawing(law: Distribution) -> Callable[..., Tensor]:
+    def draw(shape: Tensor, *, dtype: DType, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
+        return _draw(shape, law=law, dtype=dtype, sequence=sequence_at(site, seed, seed2))
+
+    return draw
+
+
+op("RandomUniform")(_drawing(distributions.uniform))
+op("RandomStandardNormal")(_drawing(distributions.normal))
+op("TruncatedNormal")(_drawing(distributions.truncated_normal))
+
+
+@op
+def RandomUniformInt(
+    shape: Tensor, minval: Tensor, maxval: Tensor, *, seed: int = 0, seed2: int = 0, site: Site
+) -> Tensor:
+    sequence = sequence_at(site, seed, seed2)
+    return _draw(shape, minval, maxval, law=distributions.integers, dtype=minval.dtype, sequence=sequence)
+
+
+@op
+def NonDeterministicInts(shape: Tensor, *, dtype: DType = int64, site: Site) -> Tensor:
+    return _draw(shape, law=distributions.full_integers, dtype=dtype, sequence=sequence_at(site, 0, 0))
+
+
+@op
+def RandomShuffle(value: Tensor, *, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
+    return _shuffle(value, sequence=sequence_at(site, seed, seed2))
+
+
+@host(like_first, Effect.STATE)
+def _shuffle(x: Array, *, sequence: NodeSequence) -> Array:
+    return distributions.shuffled(sequence.reserve((len(x) + 2) // 4 if x.size > 1 else 0), x)
+
+
+@op
+def Multinomial(
+    logits: Tensor,
+    num_samples: Tensor,
+    *,
+    seed: int = 0,
+    seed2: int = 0,
+    output_dtype: DType = int64,
+    site: Site,
+) -> Tensor:
+    return _multinomial(logits, num_samples, dtype=output_dtype, sequence=sequence_at(site, seed, seed2))
+
+
+@host(classes_drawn, Effect.STATE)
+def _multinomial(logits: Array, num_samples: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
+    outputs = len(logits) * -(-max(num_samples.item(), 0) // 4) * (8 if logits.dtype == float64 else 4)
+    return distributions.categorical(
+        sequence.reserve(outputs * BLOCKS_PER_OUTPUT), logits, num_samples, dtype
+    )
+
+
+@op
+def ParameterizedTruncatedNormal(
+    shape: Tensor,
+    means: Tensor,
+    stdevs: Tensor,
+    minvals: Tensor,
+    maxvals: Tensor,
+    *,
+    seed: int = 0,
+    seed2: int = 0,
+    site: Site,
+) -> Tensor:
+    sequence = sequence_at(site, seed, seed2)
+    return _truncated(shape, means, stdevs, minvals, maxvals, dtype=means.dtype, sequence=sequence)
+
+
+@host(shaped_by, Effect.STATE)
+def _truncated(shape: Array, *parameters: Array, dtype: DType, sequence: NodeSequence) -> Array:
+    """Each parameter is one number, or one for each index of the first axis."""
+    from scipy.stats import truncnorm
+
+    sizes = sizes_in(shape)
+    if not sizes or any(x.ndim > 1 or x.size not in (1, sizes[0]) for x in parameters):
+        raise Error(
+            f"parameters of shapes {[list(x.shape) for x in parameters]} do not suit the shape {sizes}"
+        )
+    mean, deviation, low, high = (x.astype(float64).reshape(-1, *[1] * (len(sizes) - 1)) for x in parameters)
+    if not ((deviation > 0) & (low < high) & (np.isfinite(low) | np.isfinite(high))).all():
+        raise Error("each deviation must be positive, and each pair of bounds rising and not both infinite")
+    fractions = _reserve(sequence, shape).generator().random(sizes)
+    numbers = truncnorm.ppf(fractions, (low - mean) / deviation, (high - mean) / deviation, mean, deviation)
+    return np.clip(numbers, low, high).astype(dtype)
+
+
+def _for_each_parameter(shape: Tensor, parameter: Tensor, *, dtype: DType) -> Type:
+    leading = shaped_by(shape, dtype=dtype).shape
+    return Type(dtype, None if leading is None else leading + parameter.shape)
+
+
+@op
+def RandomGamma(shape: Tensor, alpha: Tensor, *, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
+    return _gamma(shape, alpha, dtype=alpha.dtype, sequence=sequence_at(site, seed, seed2))
+
+
+@host(_for_each_parameter, Effect.STATE)
+def _gamma(shape: Array, alpha: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
+    generator = _reserve(sequence, shape).generator()
+    valid = np.where(alpha >= 0, alpha.astype(float64), np.nan)
+    return np.asarray(generator.standard_gamma(valid, (*sizes_in(shape), *alpha.shape))).astype(dtype)
+
+
+@op
+def RandomPoisson(shape: Tensor, rate: Tensor, *, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
+    return RandomPoissonV2(shape, rate, seed=seed, seed2=seed2, dtype=rate.dtype, site=site)
+
+
+@op
+def RandomPoissonV2(
+    shape: Tensor, rate: Tensor, *, seed: int = 0, seed2: int = 0, dtype: DType = int64, site: Site
+) -> Tensor:
+    return _poisson(shape, rate, dtype=dtype, sequence=sequence_at(site, seed, seed2))
+
+
+@host(_for_each_parameter, Effect.STATE)
+def _poisson(shape: Array, rate: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
+    generator = _reserve(sequence, shape).generator()
+    endless = np.isposinf(rate)
+    counts = generator.poisson(np.where(endless, 0, np.maximum(rate, 0)), (*sizes_in(shape), *rate.shape))
+    return np.where(endless, p.limits(dtype)[1], np.asarray(counts).astype(dtype)).astype(dtype)
