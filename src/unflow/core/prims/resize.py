@@ -1,0 +1,216 @@
+"""Bilinear and nearest-neighbour resizing of images, channels last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from unflow.core.onnx_builder import ELEMENT_TYPES, Builder
+from unflow.core.prims.shapes import to_sizes
+from unflow.core.prims.windows import channels_first, channels_last
+from unflow.core.sizes import Dim, exact_quotient
+from unflow.core.tracing import Primitive
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, float32, int64
+from unflow.errors import Error
+
+MOST_PIXELS = 2**28
+"""No image is decoded or resized to more pixels than this."""
+
+_HALF, _ONE, _ZERO = (np.array(number, float32) for number in (0.5, 1, 0))
+
+
+def check_pixels(*sizes: int) -> None:
+    if np.prod(sizes, dtype=float) > MOST_PIXELS:
+        shown = " x ".join(map(str, sizes))
+        raise Error(
+            f"an image of {shown} is over the limit of {MOST_PIXELS} pixels", code="RESOURCE_EXHAUSTED"
+        )
+
+
+def resized_type(x: Tensor, size: Tensor, dtype: DType) -> Type:
+    if x.ndim != 4 or size.ndim != 1 or (type(size.shape[0]) is int and size.shape[0] != 2):
+        raise Error(
+            f"images have rank 4 and a size has shape [2], not {list(x.shape)} and {list(size.shape)}"
+        )
+    sizes = to_sizes(size) if type(size.shape[0]) is int else (None, None)
+    if any(type(each) is int and each <= 0 for each in sizes):
+        raise Error(f"the new size must be positive, not {list(sizes)}")
+    return Type(dtype, (x.shape[0], *sizes, x.shape[3]))
+
+
+def new_size(x: Array, size: Array) -> tuple[int, int]:
+    """The height and width in `size`, if `x` can be resized to them."""
+    resized_type(x, size, x.dtype)
+    if 0 in x.shape[1:]:
+        raise Error(f"images of shape {list(x.shape)} are empty")
+    height, width = size.tolist()
+    check_pixels(height, width)
+    return height, width
+
+
+def step_between(before: int, after: int, align_corners: bool) -> np.float32:
+    """How far apart new pixels lie, in old pixels."""
+    ends = align_corners and before > 1 and after > 1
+    return np.float32(before - ends) / np.float32(after - ends)
+
+
+def round_away(x: Array) -> Array:
+    """C's rounding, which takes halves away from zero."""
+    whole = np.trunc(x)
+    return whole + np.trunc(2 * (x - whole))
+
+
+def positions(before: int, after: int, align_corners: bool, half_pixel: bool) -> Array:
+    """Where each new pixel lies among the old. TensorFlow's answers rest on float32's rounding here."""
+    places, step = np.arange(after, dtype=float32), step_between(before, after, align_corners)
+    return (places + _HALF) * step - _HALF if half_pixel else places * step
+
+
+def nearest_sources(before: int, after: int, align_corners: bool, half_pixel: bool) -> Array:
+    places = (np.arange(after, dtype=float32) + _HALF * half_pixel) * step_between(
+        before, after, align_corners
+    )
+    return np.minimum((round_away(places) if align_corners else places).astype(int64), before - 1)
+
+
+def linear_sources(before: int, after: int, align_corners: bool, half_pixel: bool) -> tuple[Array, Array]:
+    """The two old pixels around each new one, as [2, after], and the second's weight."""
+    places = positions(before, after, align_corners, half_pixel)
+    below = np.floor(places)
+    return np.minimum(np.maximum(np.array([below, np.ceil(places)], int64), 0), before - 1), places - below
+
+
+def _blend(first: Array, second: Array, weight: Array) -> Array:
+    """It overwrites `second`."""
+    first, second = first.astype(float32, copy=False), second.astype(float32, copy=False)
+    second -= first
+    second *= weight
+    second += first
+    return second
+
+
+class Resize(Primitive):
+    """`size` holds the new height and width. A linear result is float32; a nearest one keeps its dtype."""
+
+    heavy = True
+
+    def numpy(self, x: Array, size: Array, *, linear: bool, align_corners: bool, half_pixel: bool) -> Array:
+        (height, width), mode = new_size(x, size), (align_corners, half_pixel)
+        batch, old_height, old_width, depth = x.shape
+        if (height, width) == (old_height, old_width):
+            return x.astype(float32, copy=False) if linear else x
+        if not linear:
+            rows, columns = (
+                nearest_sources(old_height, height, *mode),
+                nearest_sources(old_width, width, *mode),
+            )
+            return (
+                x.take(rows, 1).take(columns, 2) if height < old_height else x.take(columns, 2).take(rows, 1)
+            )
+        rows, down = linear_sources(old_height, height, *mode)
+        (left, right), across = linear_sources(old_width, width, *mode)
+        if 2 * height < old_height:  # Most rows take no part.
+            x, rows = x.take(rows.ravel(), 1), np.arange(rows.size).reshape(rows.shape)
+        flat = (batch, x.shape[1], width * depth)  # NumPy is slow along a short last axis.
+        wide = _blend(x.take(left, 2).reshape(flat), x.take(right, 2).reshape(flat), across.repeat(depth))
+        return _blend(wide.take(rows[0], 1), wide.take(rows[1], 1), down[:, None]).reshape(
+            batch, height, width, depth
+        )
+
+    def result(self, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool) -> Type:
+        return resized_type(x, size, float32 if linear else x.dtype)
+
+    def lowers(self, x: Tensor, size: Tensor, **params: bool) -> bool:
+        known = [each for each in to_sizes(size) if type(each) is int]
+        return x.dtype in ELEMENT_TYPES and np.prod(known, dtype=float).item() <= MOST_PIXELS
+
+    def onnx(
+        self, g: Builder, /, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool
+    ) -> str:
+        before, after = x.shape[1:3], to_sizes(size)
+        if not all(type(each) is int and each > 0 for each in (*x.shape[1:], *after)):
+            g.fail_unless(
+                g.Greater(g.Concat(g.Shape(x, start=1), g.cast(size, int64), axis=0), g.int64s([0]))
+            )
+        factors = [_exact_factor(*sizes, linear, align_corners, half_pixel) for sizes in zip(before, after)]
+        if x.dtype == float32 and all(factors):
+            places = "half_pixel" if linear and half_pixel else "asymmetric"
+            modes = {"mode": "linear"} if linear else {"mode": "nearest", "nearest_mode": "floor"}
+            scales = np.array([1, 1, *factors], float32)
+            y = g.Resize(channels_first(g, x), None, scales, coordinate_transformation_mode=places, **modes)
+            return channels_last(g, y, 4)
+        rows, columns = (_Axis(g, x, size, axis, align_corners, half_pixel) for axis in (1, 2))
+        growing = type(before[0]) is int and type(after[0]) is int and before[0] < 2 * after[0]
+        if not linear:
+            return rows.nearest(columns.nearest(x)) if growing else columns.nearest(rows.nearest(x))
+
+        def widened(image: Any) -> str:
+            return columns.blend(*(g.cast(part, float32) for part in columns.neighbours(image)))
+
+        return rows.blend(*(rows.neighbours(widened(x)) if growing else map(widened, rows.neighbours(x))))
+
+
+def _exact_factor(before: Dim, after: Dim, linear: bool, align_corners: bool, half_pixel: bool) -> int:
+    """The whole factor of an enlargement in which the runtime's Resize rounds as TensorFlow does, or 0.
+
+    TensorFlow multiplies by the factor's inverse where the runtime divides by the factor.
+    """
+    factor = exact_quotient(after, before)
+    if type(factor) is not int or factor < 1:
+        return 0
+    if not linear and type(before) is int and type(after) is int:
+        sources = nearest_sources(before, after, align_corners, half_pixel)
+        return factor if np.array_equal(sources, np.arange(after) // factor) else 0
+    return factor if factor.bit_count() == 1 and not align_corners else 0
+
+
+class _Axis:
+    """Emits gathers along one axis, at TensorFlow's own indices. The runtime folds what is constant."""
+
+    def __init__(
+        self, g: Builder, x: Tensor, size: Tensor, axis: int, align_corners: bool, half_pixel: bool
+    ) -> None:
+        self.g, self.axis, self.align_corners = g, axis, align_corners
+        old, new = x.shape[axis], to_sizes(size)[axis - 1]
+        before = np.array(old) if type(old) is int else g.Gather(g.Shape(x), np.array(axis))
+        after = np.array(new) if type(new) is int else self._bounded(size)
+        self.last = g.Sub(before, np.array(1))
+        spans = [g.cast(before, float32), g.cast(after, float32)]
+        if align_corners:
+            ends = g.cast(g.Greater(g.Min(*spans), _ONE), float32)
+            spans = [g.Sub(span, ends) for span in spans]
+        places = g.cast(g.Range(np.array(0), after, np.array(1)), float32)
+        self.scaled = g.Mul(g.Add(places, _HALF) if half_pixel else places, g.Div(*spans))
+        self.places = g.Sub(self.scaled, _HALF) if half_pixel else self.scaled
+
+    def _bounded(self, size: Tensor) -> str:
+        """The new size. If it is over the limit, the run fails here, before it allocates."""
+        g = self.g
+        sizes = g.cast(size, int64)
+        too_large = g.Greater(g.ReduceProd(g.Abs(sizes), keepdims=0), np.array(MOST_PIXELS))
+        return g.Gather(sizes, g.Where(too_large, np.array(2), np.array(self.axis - 1)))
+
+    def _gather(self, x: Any, places: str) -> str:
+        g = self.g
+        return g.Gather(x, g.Min(g.cast(g.Max(places, _ZERO), int64), self.last), axis=self.axis)
+
+    def nearest(self, x: Any) -> str:
+        g, below = self.g, self.g.Floor(self.scaled)
+        if not self.align_corners:
+            return self._gather(x, below)
+        return self._gather(
+            x, g.Add(below, g.cast(g.GreaterOrEqual(g.Sub(self.scaled, below), _HALF), float32))
+        )
+
+    def neighbours(self, x: Any) -> tuple[str, str]:
+        return self._gather(x, self.g.Floor(self.places)), self._gather(x, self.g.Ceil(self.places))
+
+    def blend(self, first: str, second: str) -> str:
+        g = self.g
+        weight = g.Unsqueeze(g.Sub(self.places, g.Floor(self.places)), g.int64s(range(1, 4 - self.axis)))
+        return g.Add(first, g.Mul(g.Sub(second, first), weight))
+
+
+resize = Resize("resize")

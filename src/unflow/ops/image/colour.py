@@ -1,0 +1,106 @@
+"""Colour spaces, and changes of hue, saturation and contrast."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.values import Tensor
+from unflow.dtypes import Array, float32
+from unflow.errors import Error
+from unflow.ops.registry import op
+
+
+def _planes(images: Array, least_rank: int = 1) -> Array:
+    """The three channels as rows, along which NumPy is quick."""
+    if images.ndim < least_rank or images.shape[-1] != 3:
+        raise Error(
+            f"the images need rank {least_rank} or more and 3 channels, not the shape {list(images.shape)}"
+        )
+    return np.ascontiguousarray(images.reshape(-1, 3).T)
+
+
+def _interleaved(planes: list[Array], like: Array) -> Array:
+    return np.stack(planes, -1).astype(like.dtype, copy=False).reshape(like.shape)
+
+
+def _hue(planes: Array, largest: Array, spread: Array) -> Array:
+    """As a share of the colour circle."""
+    (red, green, blue), number = planes, planes.dtype.type
+    unit = number(1) / spread * (number(1) / number(6))
+    others = np.where(
+        green == largest, unit * (blue - red) + number(2 / 6), unit * (red - green) + number(4 / 6)
+    )
+    hue = np.where(spread > 0, np.where(red == largest, unit * (green - blue), others), number(0))
+    return hue + (hue < 0).astype(hue.dtype)
+
+
+def _pure_colour(hue: Array) -> list[Array]:
+    """The red, green and blue of a hue at full saturation and value."""
+    number = hue.dtype.type
+    sixths = hue * number(6)
+    red, green, blue = (np.abs(sixths - number(centre)) for centre in (3, 2, 4))
+    ramps = red - number(1), number(2) - green, number(2) - blue
+    return [np.minimum(np.maximum(ramp, number(0)), number(1)) for ramp in ramps]
+
+
+def _scalar(x: Tensor, name: str) -> Tensor:
+    if x.ndim:
+        raise Error(f"the {name} must be a scalar, not a tensor of shape {list(x.shape)}")
+    return x
+
+
+@op
+@host(like_first)
+def RGBToHSV(images: Array) -> Array:
+    planes = _planes(images)
+    value = planes.max(0)
+    spread = value - planes.min(0)
+    return _interleaved([_hue(planes, value, spread), np.where(value > 0, spread / value, 0), value], images)
+
+
+@op
+@host(like_first)
+def HSVToRGB(images: Array) -> Array:
+    hue, saturation, value = _planes(images)
+    grey = images.dtype.type(1) - saturation
+    return _interleaved([(grey + saturation * ramp) * value for ramp in _pure_colour(hue)], images)
+
+
+@op
+@host(like_first)
+def AdjustHue(images: Array, delta: Array) -> Array:
+    planes = _planes(images, 3).astype(float32, copy=False)
+    largest, smallest = planes.max(0), planes.min(0)
+    spread = largest - smallest
+    hue = _hue(planes, largest, spread) + _scalar(delta, "delta")
+    return _interleaved([smallest + spread * ramp for ramp in _pure_colour(hue - np.floor(hue))], images)
+
+
+@op
+@host(like_first)
+def AdjustSaturation(images: Array, scale: Array) -> Array:
+    planes = _planes(images, 3).astype(float32, copy=False)
+    value = planes.max(0)
+    spread = value - planes.min(0)
+    # Each channel's distance from the largest is scaled, until the smallest reaches zero.
+    factor = np.fmin(np.maximum(_scalar(scale, "scale"), 0), value / spread)
+    factor[value <= 0] = 0
+    return _interleaved([value - (value - plane) * factor for plane in planes], images)
+
+
+@op
+def AdjustContrastv2(images: Tensor, contrast_factor: Tensor) -> Tensor:
+    if images.ndim < 3:
+        raise Error(f"the images need rank 3 or more, not the shape {list(images.shape)}")
+    wide, rows = p.cast(images, float32), images.ndim - 3
+    # One axis at a time, which keeps the sums short and so accurate.
+    mean = p.expand_dims(p.reduce_mean(p.reduce_mean(wide, rows), rows), (rows, rows + 1))
+    return p.cast((wide - mean) * _scalar(contrast_factor, "contrast factor") + mean, images.dtype)
+
+
+@op
+def AdjustContrast(images: Tensor, contrast_factor: Tensor, min_value: Tensor, max_value: Tensor) -> Tensor:
+    adjusted = AdjustContrastv2(p.cast(images, float32), contrast_factor)
+    return p.maximum(p.minimum(adjusted, _scalar(max_value, "maximum")), _scalar(min_value, "minimum"))

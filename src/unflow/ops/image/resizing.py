@@ -1,0 +1,157 @@
+"""Resizing. Bilinear and nearest are a primitive; the others are a sparse matrix along each axis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unflow.core.host import host
+from unflow.core.prims.resize import new_size, positions, resize, resized_type, step_between
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, float32, int64
+from unflow.errors import Error
+from unflow.ops.registry import op
+
+_CUBIC_STEPS = 1024
+"""TensorFlow looks cubic weights up in a table of this many steps to the pixel."""
+_SMALLEST_TOTAL = 1000 * np.finfo(float32).tiny
+
+
+def _check_modes(align_corners: bool, half_pixel_centers: bool) -> None:
+    if align_corners and half_pixel_centers:
+        raise Error("align_corners and half_pixel_centers cannot both be set")
+
+
+def _resizing(linear: bool) -> Callable[..., Tensor]:
+    def resized(
+        images: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+    ) -> Tensor:
+        _check_modes(align_corners, half_pixel_centers)
+        return resize(images, size, linear=linear, align_corners=align_corners, half_pixel=half_pixel_centers)
+
+    return resized
+
+
+ResizeBilinear = op("ResizeBilinear")(_resizing(linear=True))
+ResizeNearestNeighbor = op("ResizeNearestNeighbor")(_resizing(linear=False))
+
+
+def _resized(images: Tensor, size: Tensor, *others: Tensor) -> Type:
+    return resized_type(images, size, float32)
+
+
+def _resample(images: Array, size: Array, taps: Callable[[int, int, int], tuple[Array, Array]]) -> Array:
+    """`taps(axis, before, after)` gives the old pixels that make each new one and their weights, a row each."""
+    from scipy.sparse import csr_array
+
+    sizes = new_size(images, size)
+    for axis in (0, 1) if sizes[0] * images.shape[2] <= sizes[1] * images.shape[1] else (1, 0):
+        lines = np.ascontiguousarray(np.moveaxis(images, axis + 1, 0), float32)
+        sources, weights = taps(axis, len(lines), sizes[axis])
+        sources = np.clip(sources.astype(int64), 0, len(lines) - 1)
+        starts = np.arange(sizes[axis] + 1) * sources.shape[1]
+        matrix = csr_array(
+            (weights.astype(float32).ravel(), sources.ravel(), starts), (sizes[axis], len(lines))
+        )
+        matrix.eliminate_zeros()  # Or a NaN would spread to pixels that it is no part of.
+        product = matrix @ lines.reshape(len(lines), -1)
+        images = np.moveaxis(product.reshape(sizes[axis], *lines.shape[1:]), 0, axis + 1)
+    return np.ascontiguousarray(images)
+
+
+def _normalised(weights: Array) -> Array:
+    total = weights.sum(1, keepdims=True)
+    return np.where(np.abs(total) >= _SMALLEST_TOTAL, weights / total, 0)
+
+
+def _keys_cubic(x: Array, a: float = -0.5) -> Array:
+    far = np.where(x < 2, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a, 0)
+    return np.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, far)
+
+
+def _mitchell_cubic(x: Array) -> Array:
+    far = np.where(x < 2, ((-7 / 18 * x + 2) * x - 10 / 3) * x + 16 / 9, 0)
+    return np.where(x < 1, (7 / 6 * x - 2) * x * x + 8 / 9, far)
+
+
+def _lanczos(radius: int, x: Array) -> Array:
+    return np.where(x > radius, 0, np.where(x <= 1e-3, 1, np.sinc(x) * np.sinc(x / radius)))
+
+
+_FILTERS: dict[str, tuple[float, Callable[[Any], Array]]] = {  # The radius, and the weight at a distance.
+    "lanczos1": (1, functools.partial(_lanczos, 1)),
+    "lanczos3": (3, functools.partial(_lanczos, 3)),
+    "lanczos5": (5, functools.partial(_lanczos, 5)),
+    "gaussian": (1.5, lambda x: np.where(x < 1.5, np.exp(-2 * x * x), 0)),
+    "box": (1, lambda x: np.heaviside(0.5 - x, 0.5)),
+    "triangle": (1, lambda x: np.maximum(1 - x, 0)),
+    "keyscubic": (2, _keys_cubic),
+    "mitchellcubic": (2, _mitchell_cubic),
+}
+
+
+@op
+@host(_resized)
+def ResizeBicubic(
+    images: Array, size: Array, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+        places = positions(before, after, align_corners, half_pixel_centers)[:, None]
+        offsets, below = np.arange(-1, 3), np.floor(places)
+        distances = np.abs(np.rint((places - below) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
+        sources = below + offsets
+        if not half_pixel_centers:
+            return sources, _keys_cubic(distances, -0.75)
+        return sources, _normalised(_keys_cubic(distances) * ((sources >= 0) & (sources < before)))
+
+    _check_modes(align_corners, half_pixel_centers)
+    return _resample(images, size, taps)
+
+
+@op
+@host(_resized)
+def ResizeArea(images: Array, size: Array, *, align_corners: bool = False) -> Array:
+    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+        step = step_between(before, after, align_corners)
+        edges = (np.arange(after + 1, dtype=float32) * step)[:, None]
+        start, stop = edges[:-1], edges[1:]
+        sources = np.floor(start) + np.arange(int(step) + 2)
+        covered = np.maximum(np.minimum(sources + 1, stop) - np.maximum(sources, start), 0)
+        return sources, np.where((sources < start) & (sources + 1 > stop), 1, covered / step)
+
+    return _resample(images, size, taps)
+
+
+@op
+@host(_resized)
+def ScaleAndTranslate(
+    images: Array,
+    size: Array,
+    scale: Array,
+    translation: Array,
+    *,
+    kernel_type: str = "lanczos3",
+    antialias: bool = True,
+) -> Array:
+    if kernel_type.lower() not in _FILTERS:
+        raise Error(f"there is no kernel type {kernel_type!r}")
+    if scale.shape != (2,) or translation.shape != (2,) or not (scale > 0).all():
+        raise Error(f"two positive scales and two translations are needed, not {scale} and {translation}")
+    radius, weigh = _FILTERS[kernel_type.lower()]
+
+    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+        step = 1 / scale[axis]
+        stretch = max(step, np.float32(1)) if antialias else np.float32(1)
+        centres = ((np.arange(after, dtype=float32) + 0.5) * step - step * translation[axis])[:, None]
+        first = np.clip(np.ceil(centres - radius * stretch - 0.5), 0, before - 1)
+        last = np.clip(np.floor(centres + radius * stretch - 0.5), 0, before - 1)
+        sources = first + np.arange(min(2 * np.ceil(radius * stretch) + 1, before), dtype=float32)
+        inside = (sources <= last) & (centres >= 0) & (centres <= before)
+        return sources, _normalised(
+            np.where(inside, weigh(np.abs((sources + 0.5 - centres) * (1 / stretch))), 0)
+        )
+
+    return _resample(images, size, taps)
