@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from unflow.core.prims.strings import pack, unpack
-from unflow.core.prims.tables import FrozenTable, values_at
+from unflow.core.prims.tables import FrozenTable, key_operands, values_at
 from unflow.core.resources import Resource, Store
+from unflow.core.values import Tensor
 from unflow.dtypes import Array, DType, name_of, string
 from unflow.errors import Error
 
@@ -41,6 +42,13 @@ class Table(Resource):
     def __str__(self) -> str:
         return f"table {self.name!r} from {name_of(self.key_dtype)} to {name_of(self.value_dtype)}"
 
+    def check_keys(self, keys: Tensor) -> None:
+        """Refuse what this kind of table cannot take."""
+
+    def stored_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of a key and of a value in an export."""
+        return self.key_shape, self.value_shape
+
     def frozen(self) -> FrozenTable | None:
         """The contents, if a program may be compiled on them."""
         raise NotImplementedError
@@ -59,7 +67,7 @@ class Table(Resource):
 
     def find(self, keys: Array, default: Array) -> Array:
         table = self._contents()
-        rows = table.rows(*pack.numpy(keys)) if keys.dtype == string else table.rows(keys)
+        rows = table.rows(*key_operands(keys))
         return values_at.numpy(rows, default, table=table)
 
     def export(self) -> tuple[Array, Array]:
@@ -96,10 +104,8 @@ class StaticTable(Table):
             old, new = (_tensor(values[0], values[1][at], self.value_dtype) for at in (first[again], again))
             for index in np.flatnonzero(old != new)[:1]:
                 key = _tensor(keys[0], keys[1][again], self.key_dtype).item(index)
-                raise Error(
-                    f"{self} has different values for the key {key!r}: {old.item(index)!r} and {new.item(index)!r}",
-                    code="FAILED_PRECONDITION",
-                )
+                both = f"{old.item(index)!r} and {new.item(index)!r}"
+                raise Error(f"{self} has two values for the key {key!r}: {both}", code="FAILED_PRECONDITION")
         self._frozen = table
         self.changed()
 

@@ -187,9 +187,7 @@ def decode(
                     used += 1
                 if at > end:
                     return MALFORMED, feature, row, 0
-                if size != ANY_SIZE and used - before != size:
-                    return WRONG_SIZE, feature, row, used - before
-            elif size != ANY_SIZE:
+            elif where == MISSING and size != ANY_SIZE:
                 if plan[feature, DEFAULT] == MISSING:
                     return REQUIRED, feature, row, 0
                 for offset in range(min(size, room - used)):
@@ -198,6 +196,8 @@ def decode(
                     else:
                         words[used + offset] = defaults[plan[feature, DEFAULT] + offset]
                 used += size
+            if size != ANY_SIZE and used - before != size:
+                return WRONG_SIZE, feature, row, used - before
             if plan[feature, WANTS_INDICES]:
                 for column in range(min(used - before, len(indices) - used_indices)):
                     indices[used_indices + column, 0], indices[used_indices + column, 1] = row, column

@@ -82,7 +82,7 @@ def read_floats(data: Bytes, spans: Int64s, single: bool, out: OutFloat64s) -> i
             at += 1
         if 2 <= end - at <= 5 and data[at] | 32 == _E:
             sign, power = data[at + 1], 0
-            at += 2 if (sign == _MINUS or sign == _PLUS) and at + 2 < end else 1
+            at += 2 if (sign == _MINUS) | (sign == _PLUS) and at + 2 < end else 1
             while at < end and 0 <= data[at] - _ZERO <= 9:
                 power, at = power * 10 + data[at] - _ZERO, at + 1
             exponent += -power if sign == _MINUS else power

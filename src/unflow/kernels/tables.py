@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy import uint64
+from numpy import int64, uint64
 
-from unflow.kernels.jit import Bytes, Int64s, OutInt32s, OutInt64s, kernel, subroutine
+from unflow.kernels.jit import Bytes, Int64s, OutBools, OutInt32s, OutInt64s, UInt64s, kernel, subroutine
 from unflow.kernels.spans import length_of, start_of
 
 FREE = -1
@@ -65,3 +65,15 @@ def probe(
             slots[slot] = out[index] = index
         else:
             out[index] = default
+
+
+@kernel
+def take_buckets(taken: OutBools, hashes: UInt64s, out: OutInt64s) -> None:
+    """Give each hash a bucket by quadratic probing. The buckets are a power of two, and enough are free."""
+    mask = len(taken) - 1
+    for index in range(len(hashes)):
+        bucket, step = int64(hashes[index]) & mask, 0
+        while taken[bucket]:
+            step += 1
+            bucket = (bucket + step) & mask
+        taken[bucket], out[index] = True, bucket

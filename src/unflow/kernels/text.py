@@ -1,13 +1,15 @@
 """Splitting and rewriting packed strings.
 
-These kernels write what fits in their outputs and return how much room they need.
+A kernel that returns a count has written what fits in its outputs, and needs that much room.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 from numpy import uint64
 
-from unflow.kernels.jit import Bools, Bytes, Int64s, OutBytes, OutInt64s, OutInt64s2, kernel
+from unflow.kernels.jit import Bools, Bytes, Int64s, OutBytes, OutInt64s, OutInt64s2, kernel, subroutine
 from unflow.kernels.spans import length_of, span, start_of
 from unflow.kernels.tables import same_string
 
@@ -75,3 +77,54 @@ def replace_marked(
                 total += 1
         out_spans[index] = span(first, total - first)
     return total
+
+
+@kernel
+def ngrams(
+    data: Bytes,
+    spans: Int64s,
+    splits: Int64s,
+    marks: Bytes,
+    mark_spans: Int64s,
+    widths: Int64s,
+    padding: int,
+    keep_short: bool,
+    starts: OutInt64s,
+    out: OutBytes,
+    out_spans: OutInt64s,
+    out_splits: OutInt64s,
+) -> None:
+    """Write each row once, padded and joined; its n-grams are spans of that. There is room for all.
+
+    The marks are the left pad, the right pad and the separator. `starts` is room for a padded row's tokens.
+    """
+    used = count = out_splits[0] = 0
+    separator = mark_spans[2]
+    for row in range(len(splits) - 1):
+        size = splits[row + 1] - splits[row]
+        for position in range(size + 2 * padding):
+            starts[position] = used
+            if padding <= position < padding + size:
+                used = _append(out, used, data, spans[splits[row] + position - padding])
+            else:
+                used = _append(out, used, marks, mark_spans[0 if position < padding else 1])
+            used = _append(out, used, marks, separator)
+        starts[size + 2 * padding] = used
+        for width in widths:
+            unused = max(padding - width + 1, 0)
+            for first in range(unused, size + 2 * padding - unused - width + 1):
+                out_spans[count] = span(
+                    starts[first], starts[first + width] - starts[first] - length_of(separator)
+                )
+                count += 1
+        if keep_short and size and count == out_splits[row]:
+            out_spans[count] = span(starts[0], used - starts[0] - length_of(separator))
+            count += 1
+        out_splits[row + 1] = count
+
+
+@subroutine
+def _append(out: Any, used: Any, data: Any, piece: Any) -> Any:
+    for index in range(length_of(piece)):
+        out[uint64(used + index)] = data[uint64(start_of(piece) + index)]
+    return used + length_of(piece)

@@ -17,6 +17,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, boxed, int32, int64, string
 from unflow.errors import Error
 from unflow.ops.registry import op
+from unflow.ops.strings import valid_splits
 
 _SPARSE_OUTPUTS = "output_indices output_values output_shape"
 _SEPARATOR = boxed(b"_X_")
@@ -55,17 +56,11 @@ def _dense_column(x: Tensor) -> _Column:
     return _Column(p.reshape(x, [x.shape[0] * x.shape[1]]), _even_splits(x), x.shape[0])
 
 
-@host(lambda splits, count: Type(int64, splits.shape))
-def _valid_splits(splits: Array, count: Array) -> Array:
-    if not splits.size or splits[0] or splits[-1] != count or (splits[1:] < splits[:-1]).any():
-        raise Error(f"row splits must rise from 0 to the number of values, {count}")
-    return splits.astype(int64)
-
-
 def _ragged_column(values: Tensor, splits: Tensor) -> _Column:
     _require_rank(values, 1, "ragged values")
     _require_rank(splits, 1, "row splits")
-    return _Column(values, _valid_splits(splits, p.scalar(values.shape[0])), splits.shape[0] - 1)
+    p.require_at_most(1, splits.shape[0], "there must be at least {} row split, not {}")
+    return _Column(values, valid_splits(splits, p.scalar(values.shape[0])), splits.shape[0] - 1)
 
 
 def _columns(inputs: Sequence[Tensor], sparse: int) -> list[_Column]:
@@ -75,11 +70,9 @@ def _columns(inputs: Sequence[Tensor], sparse: int) -> list[_Column]:
 
 
 def _batch(columns: list[_Column]) -> Dim:
-    if not columns:
-        raise Error("a cross needs at least one input")
     for column in columns[1:]:
         p.require_same(columns[0].batch, column.batch, "the inputs have batch sizes {} and {}")
-    return columns[0].batch
+    return columns[0].batch if columns else 0
 
 
 def _hashed(columns: list[_Column], buckets: int, key: int) -> tuple[Tensor, ...]:

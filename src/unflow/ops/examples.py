@@ -36,11 +36,13 @@ def paired(keys: Sequence[bytes], *others: Sequence[Any]) -> list[tuple[Any, ...
     return list(zip(keys, *others))
 
 
-def key_list(keys: Static) -> list[bytes]:
+def key_list(keys: Static) -> list[Any]:
     return keys.ravel().tolist()
 
 
-def _dense_feature(key: bytes, shape: Any, default: Static) -> Feature:
+def _dense_feature(key: bytes, shape: Any, default: Static, *, context: bool) -> Feature:
+    if context and (shape is None or None in shape):
+        raise Error(f"the shape of context feature {key!r} must be known")
     if shape is None or None in shape[1:]:
         raise Error(f"of the shape of feature {key!r}, only the first size may be unknown")
     if shape[:1] == (None,):
@@ -48,10 +50,10 @@ def _dense_feature(key: bytes, shape: Any, default: Static) -> Feature:
             raise Error(
                 f"the padding of feature {key!r} must be one value, not of shape {list(default.shape)}"
             )
-        return Feature(key, default.dtype, dense=True)
+        return Feature(key, default.dtype, skips_empty=True)
     if default.size and default.shape != shape:
         raise Error(f"feature {key!r} has shape {list(shape)}, and its default {list(default.shape)}")
-    return Feature(key, default.dtype, shape, default if default.size else None, dense=True)
+    return Feature(key, default.dtype, shape, default if default.size else None, skips_empty=not context)
 
 
 @host(lambda values, splits, padding, *, inner: Type(values.dtype, (splits.shape[0] - 1, None, *inner)))
@@ -74,6 +76,8 @@ def parse(
     sparse: list[tuple[Any, ...]],
     dense: list[tuple[Any, ...]],
     ragged: list[tuple[Any, ...]],
+    *,
+    context: bool = False,
 ) -> Parsed:
     """Features are (key, dtype), (key, shape, default) and (key, dtype, dtype of splits)."""
     if serialized.ndim > 1:
@@ -81,7 +85,7 @@ def parse(
             f"the serialized examples must be a scalar or a vector, not of shape {list(serialized.shape)}"
         )
     features = [Feature(key, dtype, sparse=True) for key, dtype in sparse]
-    features += [_dense_feature(*each) for each in dense]
+    features += [_dense_feature(*each, context=context) for each in dense]
     features += [Feature(key, dtype) for key, dtype, _ in ragged]
     layout, batch = Layout(features), math.prod(serialized.shape)
     data, messages = p.pack(serialized)
@@ -111,7 +115,9 @@ def parse(
     for _, _, dtype in ragged:
         values, splits, _ = take()
         out.ragged_values.append(values)
-        out.ragged_row_splits.append(p.cast(splits, dtype))
+        # One example has no splits. TensorFlow gives no elements, or one that is not set.
+        nothing = np.zeros(() if context else 0, dtype)
+        out.ragged_row_splits.append(p.cast(splits, dtype) if serialized.ndim else nothing)
     return out
 
 

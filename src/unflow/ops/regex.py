@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import string as ascii_sets
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,31 @@ _MEMBER = rb"(?:%s|[^\\\[\]\-\x80-\xff])" % _ESCAPED
 _RANGE = re.compile(rb"(%s)(?:-(%s))?" % (_MEMBER, _MEMBER))
 _CLASS = re.compile(rb"\[(?!\^)((?:%s)++)\]" % _RANGE.pattern)
 _LITERAL = re.compile(rb"%s|[\w !\"#%%&',/:;<=>@`~-]" % _ESCAPED)
+_NAMED_CLASSES = {
+    rb"\d": ascii_sets.digits.encode(),
+    rb"\s": b"\t\n\f\r ",
+    b"[[:punct:]]": ascii_sets.punctuation.encode(),
+}
+_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
 def class_members(pattern: bytes) -> bytes | None:
     """The bytes that a pattern matches, if it is plainly one ASCII character or one class of them."""
     if _LITERAL.fullmatch(pattern):
         return pattern[-1:]
-    if pattern == b"[[:punct:]]":
-        return ascii_sets.punctuation.encode()
     match = _CLASS.fullmatch(pattern)
     if match is None:
-        return None
+        return _NAMED_CLASSES.get(pattern)
     ranges = [range(low[-1], (high or low)[-1] + 1) for low, high in _RANGE.findall(match[1])]
     return bytes(sorted(set().union(*ranges))) if all(ranges) else None
+
+
+def _simple_pattern(pattern: bytes) -> re.Pattern[bytes] | None:
+    """A literal text or a run of one class, for Python's engine: quicker to call, and linear on these."""
+    if re.fullmatch(rb"(?:%s){1,64}+" % _LITERAL.pattern, pattern):
+        return re.compile(pattern)
+    members = class_members(pattern[:-1]) if pattern.endswith(b"+") else None
+    return re.compile(b"[%s]+" % re.escape(members)) if members else None
 
 
 @functools.lru_cache(128)
@@ -68,10 +81,51 @@ def StaticRegexFullMatch(x: Tensor, *, pattern: bytes) -> Tensor:
     return RegexFullMatch(x, boxed(pattern))
 
 
+def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:
+    """Texts and group numbers up to the first invalid escape, and whether that is all."""
+    parts: list[bytes | int] = []
+    for piece in re.findall(rb"[^\\]+|\\.?", rewrite, re.DOTALL):
+        if piece[:1] != b"\\" or piece == b"\\\\":
+            parts.append(piece.removeprefix(b"\\"))
+        elif piece[1:].isdigit():
+            parts.append(int(piece[1:]))
+        else:
+            return parts, False
+    return parts, True
+
+
+def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, text: bytes) -> bytes:
+    """RE2's own replacement, which its Python module lacks: no empty match follows another match."""
+    pieces, copied, position, last_end = [], 0, 0, -1
+    while position <= len(text) and (match := regex.search(text, position)):
+        start, position = match.span()
+        if position == last_end:
+            character = _CHARACTER.match(text, position)
+            position = character.end() if character else position + 1
+            continue
+        pieces.append(text[copied:start])
+        pieces += [match[part] or b"" if type(part) is int else part for part in parts]
+        copied = last_end = position
+        if not everywhere:
+            break
+    return b"".join([*pieces, text[copied:]]) if pieces else text
+
+
+@functools.lru_cache(128)
+def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
+    if b"\\" not in rewrite and (simple := _simple_pattern(pattern)):
+        return functools.partial(simple.sub, rewrite, count=0 if everywhere else 1)
+    regex, (parts, is_valid) = _compiled(pattern), _template(rewrite)
+    groups = [int(digit) for digit in re.findall(rb"\\(.)", rewrite, re.DOTALL) if digit.isdigit()]
+    if max(groups, default=0) > regex.groups or not (is_valid or everywhere):
+        return bytes  # RE2 gives up, and TensorFlow does not notice.
+    return functools.partial(_replace, regex, parts, everywhere)
+
+
 @host(like_first)
 def regex_replace(x: Array, pattern: Array, rewrite: Array, *, everywhere: bool) -> Array:
-    regex, template = _compiled(_scalar(pattern, "pattern")), _scalar(rewrite, "rewrite")
-    return string_tensor((regex.sub(template, item, 0 if everywhere else 1) for item in x.flat), x.shape)
+    replace = _replacer(_scalar(pattern, "pattern"), _scalar(rewrite, "rewrite"), everywhere)
+    return string_tensor(map(replace, x.ravel().tolist()), x.shape)
 
 
 @op

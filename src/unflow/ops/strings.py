@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -12,7 +13,7 @@ from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.prims import text
 from unflow.core.values import Tensor, Type, is_staged, type_of
-from unflow.dtypes import Array, string
+from unflow.dtypes import Array, int64, string
 from unflow.errors import Error
 from unflow.ops.registry import Static, op
 
@@ -63,7 +64,9 @@ def StringSplitV2(x: Tensor, sep: Tensor, *, maxsplit: int = -1) -> tuple[Tensor
 
 @host(like_first)
 def _unicode_case(x: Array, *, change: Callable[[str], str]) -> Array:
-    return string_tensor((change(item.decode(errors="replace")).encode() for item in x.flat), x.shape)
+    """As in TensorFlow, a text ends at a zero byte."""
+    texts = (item.partition(b"\0")[0].decode(errors="replace") for item in x.flat)
+    return string_tensor(map(str.encode, map(change, texts)), x.shape)
 
 
 def _change_case(
@@ -127,7 +130,7 @@ def ReduceJoin(x: Tensor, axes: Static, *, keep_dims: bool = False, separator: b
 def UnsortedSegmentJoin(x: Array, ids: Array, num_segments: Array, *, separator: bytes = b"") -> Array:
     if num_segments.ndim or num_segments < 0:
         raise Error(f"num_segments must be a scalar that is not negative, not {num_segments.tolist()}")
-    if x.shape[: ids.ndim] != ids.shape:
+    if not ids.ndim or x.shape[: ids.ndim] != ids.shape:
         raise Error(f"the shape {list(x.shape)} must start with that of the segment ids, {list(ids.shape)}")
     count, inner = num_segments.item(), x.shape[ids.ndim :]
     if (outside := (ids < 0) | (ids >= count)).any():
@@ -137,7 +140,47 @@ def UnsortedSegmentJoin(x: Array, ids: Array, num_segments: Array, *, separator:
     present, starts = np.unique(ids.ravel()[order], return_index=True)
     segments = list(itertools.starmap(slice, itertools.pairwise([*starts.tolist(), ids.size])))
     for position, items in enumerate(x.reshape(ids.size, out.shape[1])[order].T.tolist()):
-        out[present, position] = string_tensor(
-            map(separator.join, map(items.__getitem__, segments)), present.shape
-        )
+        # TensorFlow writes no separator while the result is still empty.
+        groups = (itertools.dropwhile(operator.not_, items[segment]) for segment in segments)
+        out[present, position] = string_tensor(map(separator.join, groups), present.shape)
     return out.reshape(count, *inner)
+
+
+@host(lambda splits, count: Type(int64, splits.shape))
+def valid_splits(splits: Array, count: Array) -> Array:
+    """Row splits of `count` values, as int64. With no splits at all, any count will do."""
+    if splits.size and (splits[0] or splits[-1] != count or (splits[1:] < splits[:-1]).any()):
+        raise Error(f"row splits must rise from 0 to the number of values, {count}")
+    return splits.astype(int64, copy=False)
+
+
+@op(outputs="ngrams ngrams_splits")
+def StringNGrams(
+    x: Tensor,
+    splits: Tensor,
+    *,
+    separator: bytes,
+    ngram_widths: tuple[int, ...],
+    left_pad: bytes,
+    right_pad: bytes,
+    pad_width: int,
+    preserve_short_sequences: bool,
+) -> tuple[Tensor, Tensor]:
+    if x.ndim != 1 or splits.ndim != 1:
+        raise Error(
+            f"the data and splits must be vectors, not of shapes {list(x.shape)} and {list(splits.shape)}"
+        )
+    if min(ngram_widths, default=1) < 1:
+        raise Error(f"ngram_widths must be positive, not {list(ngram_widths)}")
+    if preserve_short_sequences and not ngram_widths and pad_width < 0:
+        p.require_same(x.shape[0], 0, "without ngram_widths, pad_width must not be negative")
+    widest = max(ngram_widths, default=max(pad_width, 0) + 1) - 1
+    data, spans, out_splits = text.ngrams(
+        *p.pack(x),
+        valid_splits(splits, p.scalar(x.shape[0])),
+        marks=(left_pad, right_pad, separator),
+        widths=ngram_widths,
+        padding=widest if pad_width < 0 else min(pad_width, widest),
+        keep_short=preserve_short_sequences,
+    )
+    return p.unpack(data, spans), p.cast(out_splits, splits.dtype)

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from unflow.core import prims as p
+from unflow.core.dense_tables import DenseTable
 from unflow.core.host import host
-from unflow.core.prims.tables import FrozenTable, find_rows, look_up, values_at
+from unflow.core.prims.tables import FrozenTable, find_rows, key_operands, look_up, values_at
 from unflow.core.sizes import same_shape
 from unflow.core.tables import MutableTable, StaticTable, Table
 from unflow.core.tracing import active
 from unflow.core.values import HANDLE, Effect, Tensor, Type, is_staged, type_of
-from unflow.dtypes import Array, DType, boxed, int64, name_of, string
+from unflow.dtypes import Array, DType, boxed, int64, name_of
 from unflow.errors import Error
 from unflow.kernels.spans import LARGEST_BUFFER, span
 from unflow.ops.basic import read_asset
-from unflow.ops.registry import ShapeAttr, Site, op
+from unflow.ops.registry import ShapeAttr, Site, Static, op
 from unflow.ops.vocabularies import read_vocabulary
 
 
@@ -84,6 +86,39 @@ def AnonymousMutableHashTableOfTensors(
     return new_table(create=lambda: MutableTable(site.store, site.node.name, *types))
 
 
+def _dense_table(
+    site: Site, name: str, reserved: tuple[Array, ...], value_shape: Any, buckets: int, load: float
+) -> Table:
+    if value_shape is None or None in value_shape:
+        raise Error("the shape of the table's values must be known")
+    return DenseTable(site.store, name, reserved, site.node.attr("value_dtype"), value_shape, buckets, load)
+
+
+@op("MutableDenseHashTable", "MutableDenseHashTableV2", ignore=SHARING)
+def MutableDenseHashTable(
+    *reserved: Static,
+    value_shape: ShapeAttr = (),
+    initial_num_buckets: int = 131072,
+    max_load_factor: float = 0.8,
+    site: Site,
+) -> Tensor:
+    """The inputs are the empty key and, since V2, the deleted key."""
+    keys, layout = tuple(map(np.asarray, reserved)), (value_shape, initial_num_buckets, max_load_factor)
+    return shared_table(site, lambda name: _dense_table(site, name, keys, *layout))
+
+
+@op
+def AnonymousMutableDenseHashTable(
+    *reserved: Tensor,
+    value_shape: ShapeAttr = (),
+    initial_num_buckets: int = 131072,
+    max_load_factor: float = 0.8,
+    site: Site,
+) -> Tensor:
+    layout = value_shape, initial_num_buckets, max_load_factor
+    return new_table(*reserved, create=lambda *keys: _dense_table(site, site.node.name, keys, *layout))
+
+
 def _table(handle: Array) -> Table:
     table = handle.item(0)
     if not isinstance(table, Table):
@@ -107,24 +142,27 @@ def _check_dtypes(table: Table, keys: DType, values: DType) -> None:
         raise Error(f"{table} is given {name_of(keys)} keys and {name_of(values)} values")
 
 
-def _batch_shape(table: Table, keys: Tensor) -> tuple[int, ...]:
-    rank = keys.ndim - len(table.key_shape)
-    if rank < 0 or keys.shape[rank:] != table.key_shape:
-        raise Error(f"the keys have shape {list(keys.shape)}, which must end in {list(table.key_shape)}")
+def _batch_shape(keys: Array, key_shape: tuple[int, ...]) -> tuple[int, ...]:
+    rank = keys.ndim - len(key_shape)
+    if rank < 0 or keys.shape[rank:] != key_shape:
+        raise Error(f"the keys have shape {list(keys.shape)}, which must end in {list(key_shape)}")
     return keys.shape[:rank]
 
 
 def _flat(table: Table, keys: Array) -> Array:
-    return keys.reshape(math.prod(_batch_shape(table, keys)), *table.key_shape)
+    count = math.prod(_batch_shape(keys, table.key_shape))
+    table.check_keys(keys)
+    return keys.reshape(count, *table.key_shape)
 
 
-def _entries(table: Table, keys: Array, values: Array) -> tuple[Array, Array]:
+def _entries(
+    table: Table, keys: Array, values: Array, key_shape: tuple[int, ...], value_shape: tuple[int, ...]
+) -> tuple[Array, Array]:
     _check_dtypes(table, keys.dtype, values.dtype)
-    expected = _batch_shape(table, keys) + table.value_shape
-    if values.shape != expected:
-        raise Error(f"the values must have shape {list(expected)}, not {list(values.shape)}")
-    keys = _flat(table, keys)
-    return keys, values.reshape(len(keys), *table.value_shape)
+    batch = _batch_shape(keys, key_shape)
+    if values.shape != batch + value_shape:
+        raise Error(f"the values must have shape {list(batch + value_shape)}, not {list(values.shape)}")
+    return keys.reshape(math.prod(batch), *key_shape), values.reshape(math.prod(batch), *value_shape)
 
 
 def _found_type(handle: Tensor, keys: Tensor, default: Tensor) -> Type:
@@ -138,7 +176,7 @@ def _found_type(handle: Tensor, keys: Tensor, default: Tensor) -> Type:
 def find_in_table(handle: Array, keys: Array, default: Array) -> Array:
     table = _table(handle)
     _check_dtypes(table, keys.dtype, default.dtype)
-    shape = _batch_shape(table, keys) + table.value_shape
+    shape = _batch_shape(keys, table.key_shape) + table.value_shape
     keys = _flat(table, keys)
     if default.shape != table.value_shape:
         if default.shape != shape:
@@ -156,7 +194,8 @@ def LookupTableFind(handle: Tensor, keys: Tensor, default: Tensor) -> Tensor:
     if frozen is None or default_shape is None or not same_shape(default_shape, frozen.values.shape[1:]):
         return find_in_table(handle, keys, default)
     _check_dtypes(_table(handle), keys.dtype, default.dtype)
-    operands = p.pack(keys) if keys.dtype == string else [keys]
+    _table(handle).check_keys(keys)
+    operands = key_operands(keys)
     if not is_staged(default) and default.ndim == 0:
         if default.dtype == int64:
             return look_up(*operands, table=frozen, default=default.item())
@@ -180,9 +219,10 @@ def LookupTableSize(handle: Tensor) -> Tensor:
 
 
 def _exported_types(handle: Tensor, *, Tkeys: DType, Tvalues: DType) -> list[Type]:
-    if is_staged(handle) or type(_table(handle)) not in (StaticTable, MutableTable):
+    if is_staged(handle):
         return [Type(Tkeys, None), Type(Tvalues, None)]
-    return [Type(Tkeys, (None,)), Type(Tvalues, (None, *_table(handle).value_shape))]
+    key_shape, value_shape = _table(handle).stored_shapes()
+    return [Type(Tkeys, (None, *key_shape)), Type(Tvalues, (None, *value_shape))]
 
 
 @op("LookupTableExport", "LookupTableExportV2", outputs="keys values")
@@ -197,7 +237,7 @@ def LookupTableExport(handle: Array, *, Tkeys: DType, Tvalues: DType) -> tuple[A
 @host([], Effect.STATE)
 def LookupTableImport(handle: Array, keys: Array, values: Array) -> tuple[()]:
     table = _table(handle)
-    table.replace(*_entries(table, keys, values))
+    table.replace(*_entries(table, keys, values, *table.stored_shapes()))
     return ()
 
 
@@ -205,7 +245,9 @@ def LookupTableImport(handle: Array, keys: Array, values: Array) -> tuple[()]:
 @host([], Effect.STATE)
 def LookupTableInsert(handle: Array, keys: Array, values: Array) -> tuple[()]:
     table = _table(handle)
-    table.insert(*_entries(table, keys, values))
+    entries = _entries(table, keys, values, table.key_shape, table.value_shape)
+    table.check_keys(keys)
+    table.insert(*entries)
     return ()
 
 
@@ -224,7 +266,7 @@ def InitializeTable(handle: Array, keys: Array, values: Array) -> tuple[()]:
     table = _static_table(handle)
     if keys.ndim != 1:
         raise Error(f"the keys must be a vector, not of shape {list(keys.shape)}")
-    table.replace(*_entries(table, keys, values))
+    table.replace(*_entries(table, keys, values, *table.stored_shapes()))
     return ()
 
 

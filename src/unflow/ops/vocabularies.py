@@ -52,6 +52,8 @@ def _column(
         if dtype != int64:
             raise Error(f"line numbers are int64, and the table needs {name_of(dtype)}")
         return None, np.arange(len(starts)) + offset
+    if index < WHOLE_LINE or (index == WHOLE_LINE and dtype.kind not in "iO"):
+        raise Error(f"index {index} cannot give {name_of(dtype)} values")
     if index != WHOLE_LINE:
         marks = np.flatnonzero(data == delimiter)
         before, through = np.searchsorted(marks, starts), np.searchsorted(marks, ends)

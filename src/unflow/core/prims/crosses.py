@@ -8,7 +8,7 @@ import numpy as np
 
 from unflow.core.host import host
 from unflow.core.values import Type
-from unflow.dtypes import Array, int64, string
+from unflow.dtypes import Array, DType, int64, string
 from unflow.errors import Error
 from unflow.kernels import crosses
 
@@ -22,6 +22,12 @@ def sparse_row_splits(indices: Array, batch: Array) -> Array:
     return out
 
 
+def _halves(columns: tuple[Array, ...], dtype: DType) -> tuple[tuple[Array, ...], Array]:
+    """The columns' values, and their splits as a matrix. No columns are as one without rows."""
+    columns = columns or (np.empty(0, dtype), np.zeros(1, int64))
+    return columns[: len(columns) // 2], np.array(columns[len(columns) // 2 :])
+
+
 def _check_count(count: float) -> None:
     if count > _MOST_CROSSES:
         raise Error(f"the cross has more than {_MOST_CROSSES} values", code="RESOURCE_EXHAUSTED")
@@ -33,7 +39,7 @@ def hashed_cross(buckets: Array, *columns: Array, key: int | None) -> tuple[Arra
 
     `columns` are the ids of each and then the splits of each. Without a key, the first id starts the hash.
     """
-    ids, splits = columns[: len(columns) // 2], np.array(columns[len(columns) // 2 :])
+    ids, splits = _halves(columns, int64)
     firsts = np.array([0, *itertools.accumulate(map(len, ids))], int64)
     joined = np.concatenate(ids, dtype=int64, casting="unsafe")
     how = key is not None, key or 0, buckets.item() if buckets.item() > 0 else 2**63 - 1
@@ -49,7 +55,7 @@ def hashed_cross(buckets: Array, *columns: Array, key: int | None) -> tuple[Arra
 @host([Type(string, (None,)), Type(int64, (None, 2)), Type(int64, ())])
 def joined_cross(separator: Array, *columns: Array) -> tuple[Array, Array, Array]:
     """As `hashed_cross`, for strings that are joined."""
-    values, splits = columns[: len(columns) // 2], np.array(columns[len(columns) // 2 :])
+    values, splits = _halves(columns, string)
     sizes = np.diff(splits)
     _check_count(sizes.prod(axis=0, dtype=float).sum())
     counts = sizes.prod(axis=0)

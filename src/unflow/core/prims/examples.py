@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unflow.core.prims.strings import pack
+from unflow.core.host import host
+from unflow.core.prims.strings import check_room, pack
+from unflow.core.sizes import Dim
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, bool_, float32, int32, int64, name_of, string, uint8
 from unflow.errors import Error
 from unflow.kernels import examples as wire
-from unflow.kernels.spans import LARGEST_BUFFER, span
+from unflow.kernels.spans import length_of, span
 from unflow.kernels.tables import FREE
 
 _KINDS = {string: wire.BYTES, float32: wire.FLOATS, int64: wire.INTEGERS}
@@ -30,7 +33,7 @@ class Feature(NamedTuple):
     default: Array | None = None
     sparse: bool = False
     """Whether it comes with indices, and not with row splits."""
-    dense: bool = False
+    skips_empty: bool = False
     """Whether an entry without a list counts as none, so that an earlier one of the same key shows."""
 
 
@@ -38,6 +41,8 @@ class Keys:
     """Finds the values of these keys in messages' maps."""
 
     def __init__(self, keys: Sequence[bytes], skips_empty: Sequence[bool]) -> None:
+        if len(set(keys)) < len(keys):
+            raise Error(f"the key {collections.Counter(keys).most_common(1)[0][0]!r} is asked for twice")
         data, spans = pack.numpy(np.fromiter(keys, string, len(keys)))
         slots = np.full(4 << len(keys).bit_length(), FREE, int32)
         for index, key in enumerate(keys):
@@ -45,10 +50,10 @@ class Keys:
             while slots[slot % len(slots)] != FREE:
                 slot += 1
             slots[slot % len(slots)] = index
-        self._count, self._index = len(keys), (slots, data, spans, np.array(skips_empty, bool_))
+        self.count, self._index = len(keys), (slots, data, spans, np.array(skips_empty, bool_))
 
     def locate(self, data: Array, messages: Array, field: int) -> Array:
-        found = np.empty((self._count, len(messages)), int64)
+        found = np.empty((self.count, len(messages)), int64)
         malformed = wire.locate.compiled(data, messages.ravel(), field, *self._index, found)
         if malformed >= 0:
             raise Error(f"could not parse example {malformed}: it is not a valid message")
@@ -73,7 +78,7 @@ class Layout:
         order = sorted(range(len(features)), key=lambda index: group(features[index]))
         self.features = [features[index] for index in order]
         self.positions: list[int] = np.argsort(order).tolist()
-        self.keys = Keys([each.key for each in self.features], [each.dense for each in self.features])
+        self.keys = Keys([each.key for each in self.features], [each.skips_empty for each in self.features])
         self.fixed = sum(feature.shape is not None for feature in features)
         self._varying = [(each.dtype == float32, each.sparse) for each in self.features[self.fixed :]]
         self._groups: list[tuple[bool, int, int, int, tuple[int, ...]]] = []
@@ -88,28 +93,43 @@ class Layout:
     def __repr__(self) -> str:
         return f"<{len(self.features)} features>"
 
+    def types(self, batch: Dim | None) -> list[Type]:
+        types = []
+        for feature in self.features:
+            dtype = float32 if feature.dtype == float32 else int64
+            if feature.shape is not None:
+                types.append(Type(dtype, (batch, *feature.shape)))
+            else:
+                rows = (None, 2) if feature.sparse else (None if batch is None else batch + 1,)
+                types += [Type(dtype, (None,)), Type(int64, rows)]
+        return types
+
     def _plan_defaults(self) -> None:
-        plan, words, self.prefix = [], [np.empty(0, int64)], np.empty(0, uint8)
+        plan, words, self._prefix = [], [np.empty(0, int64)], np.empty(0, uint8)
         for feature in self.features:
             size, start = wire.ANY_SIZE if feature.shape is None else math.prod(feature.shape), wire.MISSING
             if feature.default is not None and feature.shape is not None:
                 default, start = feature.default.ravel(), sum(map(len, words))
                 if feature.dtype == string:
                     data, default = pack.numpy(default)
-                    default, self.prefix = default + span(len(self.prefix), 0), np.append(self.prefix, data)
+                    default, self._prefix = (
+                        default + span(len(self._prefix), 0),
+                        np.append(self._prefix, data),
+                    )
                 words.append(default.view(int32) if feature.dtype == float32 else default)
             plan.append([_KINDS[feature.dtype], size, start, feature.sparse])
         self._plan, self._defaults = np.array(plan, int64).reshape(-1, 4), np.concatenate(words)
 
     def parse(self, data: Array, messages: Array) -> list[Array]:
-        if len(self.prefix):  # Strings are spans of one buffer, so it must hold the defaults too.
-            if len(self.prefix) + len(data) > LARGEST_BUFFER:
-                raise Error("the examples must take less than 2 GiB", code="RESOURCE_EXHAUSTED")
-            data, messages = np.concatenate((self.prefix, data)), messages + span(len(self.prefix), 0)
+        if len(self._prefix):  # Strings are spans of one buffer, so it must hold the defaults too.
+            check_room(len(self._prefix) + len(data))
+            data, messages = np.concatenate((self._prefix, data)), messages + span(len(self._prefix), 0)
         return self.decode(data, self.keys.locate(data, messages, wire.FIELD_1))
 
-    def decode(self, data: Array, found: Array) -> list[Array]:
-        """See `ParseExamples` for the results."""
+    def decode(
+        self, data: Array, found: Array, place: Callable[[int], str] = "example {}".format
+    ) -> list[Array]:
+        """See `ParseExamples` for the results. `place` names a column of `found` in errors."""
         count, batch = found.shape
         spare = min(len(data), 256 * batch * len(self._varying))
         word_room, float_room = self._sizes[0] * batch + spare // 2, self._sizes[1] * batch + spare // 4
@@ -122,7 +142,7 @@ class Layout:
                 data, found, self._plan, self._defaults, words, bits, indices, splits, summary
             )
             if fault:
-                raise self._error(fault, word_room, float_room, index_room)
+                raise self._error(fault, word_room, place(float_room), index_room)
             if word_room <= len(words) and float_room <= len(bits) and index_room <= len(indices):
                 break
         buffers, out = (words, bits.view(float32)), [data, summary[2]]
@@ -138,7 +158,7 @@ class Layout:
                 starts[is_float], index_start = ends[position], index_ends[position]
         return out
 
-    def _error(self, fault: int, position: int, row: int, detail: int) -> Error:
+    def _error(self, fault: int, position: int, place: str, detail: int) -> Error:
         feature = self.features[position]
         held = next((name_of(dtype) for dtype, kind in _KINDS.items() if kind == detail), "unknown")
         problem = {
@@ -147,7 +167,7 @@ class Layout:
             wire.WRONG_SIZE: f"has {detail} values, and its shape is {list(feature.shape or ())}",
             wire.REQUIRED: "is required but could not be found",
         }[fault]
-        return Error(f"feature {feature.key.decode(errors='replace')!r} of example {row} {problem}")
+        return Error(f"feature {feature.key.decode(errors='replace')!r} of {place} {problem}")
 
 
 class ParseExamples(Primitive):
@@ -164,15 +184,35 @@ class ParseExamples(Primitive):
         return layout.parse
 
     def result(self, data: Tensor, messages: Tensor, *, layout: Layout) -> list[Type]:
-        batch = messages.shape[0]
-        types = [Type(uint8, (None,)), Type(int64, (len(layout.features),))]
-        for feature in layout.features:
-            dtype = float32 if feature.dtype == float32 else int64
-            if feature.shape is None:
-                types += [Type(dtype, (None,)), Type(int64, (None, 2) if feature.sparse else (batch + 1,))]
-            else:
-                types.append(Type(dtype, (batch, *feature.shape)))
-        return types
+        return [Type(uint8, (None,)), Type(int64, (len(layout.features),)), *layout.types(messages.shape[0])]
 
 
 parse_examples = ParseExamples("parse_examples")
+
+
+@host(lambda data, messages, *, keys: [Type(int64, messages.shape)] * keys.count)
+def locate_lists(data: Array, messages: Array, *, keys: Keys) -> list[Array]:
+    """For each key, the spans of its FeatureList in each tf.SequenceExample."""
+    return list(keys.locate(data, messages, wire.FIELD_2))
+
+
+def _step_types(data: Tensor, lists: Tensor, *, layout: Layout) -> list[Type]:
+    return [Type(int64, (lists.shape[0] + 1,)), *layout.types(None)]
+
+
+@host(_step_types)
+def parse_steps(data: Array, lists: Array, *, layout: Layout, required: bool) -> list[Array]:
+    """Each list's splits into steps, and the layout's one feature with the steps as its examples."""
+    name, missing = layout.features[0].key.decode(errors="replace"), lists == wire.MISSING
+    if required and missing.any():
+        raise Error(f"feature list {name!r} of example {missing.argmax()} is required but could not be found")
+    steps, splits = np.empty(length_of(lists[~missing]).sum() // 2, int64), np.empty(len(lists) + 1, int64)
+    malformed = wire.list_steps.compiled(data, lists.ravel(), steps, splits)
+    if malformed >= 0:
+        raise Error(f"feature list {name!r} of example {malformed} is not a valid message")
+
+    def place(step: int) -> str:
+        example = np.searchsorted(splits, step, side="right") - 1
+        return f"step {step - splits[example]} of example {example}"
+
+    return [splits, *layout.decode(data, steps[None, : splits[-1]], place)[2:]]

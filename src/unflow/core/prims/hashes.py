@@ -7,13 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from unflow.core.host import host
+from unflow.core.prims.strings import check_room
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, int64, uint8, uint64
 from unflow.errors import Error
 from unflow.kernels.farmhash import hash_runs
 from unflow.kernels.hashes import murmur, siphash
-from unflow.kernels.spans import LARGEST_BUFFER, span
+from unflow.kernels.spans import span
 
 ONE_RUN = np.array([2**63 - 1], int64)
 ALL_BITS = np.zeros(1, int64)
@@ -73,6 +74,5 @@ def rows_as_strings(x: Array) -> tuple[Array, Array]:
     """The bytes of each row of a numeric tensor, packed."""
     data = x.ravel().view(uint8)
     width = data.size // max(len(x), 1)
-    if data.size > LARGEST_BUFFER:
-        raise Error("a tensor that is hashed must take less than 2 GiB", code="RESOURCE_EXHAUSTED")
+    check_room(data.size)
     return data, span(np.arange(len(x)) * width, width)

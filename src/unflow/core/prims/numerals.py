@@ -5,29 +5,28 @@ from __future__ import annotations
 import decimal
 import math
 import re
+from fractions import Fraction
 
 import numpy as np
 
 from unflow.core.host import host
-from unflow.core.prims.strings import unpack
+from unflow.core.prims.strings import check_room, unpack
 from unflow.core.values import Type, type_of
 from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint8, uint32, uint64
 from unflow.errors import Error
 from unflow.kernels import numerals
-from unflow.kernels.spans import LARGEST_BUFFER
 
 _BOUNDS = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in (int32, int64, uint32, uint64)}
 _INTEGER = re.compile(rb"([+-]?)0*([0-9]{1,20})")
-_DECIMAL = re.compile(rb"[+-]?(([0-9]++\.?[0-9]*+|\.[0-9]++)(e[+-]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
-_HEXADECIMAL = re.compile(rb"[+-]?0x([0-9a-f]++\.?[0-9a-f]*+|\.[0-9a-f]++)(p[+-]?[0-9]++)?", re.IGNORECASE)
-_NAN = re.compile(rb"[+-]?nan(\(\w*\))?", re.IGNORECASE)
+_DECIMAL = re.compile(rb"[+-]?(([0-9]++\.?[0-9]*+|\.[0-9]++)(e[+-]?[0-9]++)?|inf|infinity)", re.I)
+_HEXADECIMAL = re.compile(rb"([+-]?)0x(?=\.?[0-9a-f])([0-9a-f]*+)\.?([0-9a-f]*+)(?:p([+-]?[0-9]++))?", re.I)
+_NAN = re.compile(rb"[+-]?nan(\(\w*\))?", re.I)
 
 
 @host(lambda x: [Type(uint8, (None,)), Type(int64, type_of(x).shape)])
 def format_integers(x: Array) -> tuple[Array, Array]:
     """Packed decimal forms of integers that int64 holds."""
-    if x.size * numerals.LONGEST_INTEGER > LARGEST_BUFFER:
-        raise Error(f"{x.size} numbers are too many to write as strings", code="RESOURCE_EXHAUSTED")
+    check_room(x.size * numerals.LONGEST_INTEGER)
     data, spans = np.empty(x.size * numerals.LONGEST_INTEGER, uint8), np.empty(x.shape, int64)
     used = numerals.write_integers.compiled(x.ravel().astype(int64, copy=False), data, spans.ravel())
     return data[:used], spans
@@ -70,16 +69,20 @@ def _float(text: bytes, dtype: DType) -> float:
     bare = text.strip()
     if _NAN.fullmatch(bare):
         return -math.nan if bare.startswith(b"-") else math.nan
-    if _HEXADECIMAL.fullmatch(bare):
-        try:
-            return float.fromhex(bare.decode())
-        except OverflowError:
-            return -math.inf if bare.startswith(b"-") else math.inf
-    if not _DECIMAL.fullmatch(bare):
+    hexadecimal = _HEXADECIMAL.fullmatch(bare)
+    if not hexadecimal and not _DECIMAL.fullmatch(bare):
         raise _not_a_number(text, dtype)
-    value = float(bare)
-    if dtype == float32 and value and math.isfinite(value) and value / math.ulp(value) % 2 == 0:
-        # Rounding to odd first keeps the second rounding from seeing a tie that is none.
-        side = decimal.Decimal(bare.decode()).compare(decimal.Decimal.from_float(value))
-        return math.nextafter(value, math.copysign(math.inf, side)) if side else value
-    return value
+    try:
+        value = float.fromhex(bare.decode()) if hexadecimal else float(bare)
+    except OverflowError:
+        return -math.inf if bare.startswith(b"-") else math.inf
+    if dtype == float64 or not value or math.isinf(value) or value / math.ulp(value) % 2:
+        return value
+    # Rounding to odd first keeps the rounding to float32 from seeing a tie that is none.
+    exact: Fraction | decimal.Decimal
+    if hexadecimal:
+        sign, whole, fraction, power = hexadecimal.groups(b"0")
+        exact = int(sign + whole + fraction, 16) * Fraction(2) ** (int(power) - 4 * len(fraction))
+    else:
+        exact = decimal.Decimal(bare.decode())
+    return value if exact == value else math.nextafter(value, math.inf if exact > value else -math.inf)

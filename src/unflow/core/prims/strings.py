@@ -17,6 +17,11 @@ from unflow.errors import Error, InputError
 from unflow.kernels.spans import LARGEST_BUFFER, length_of, span, start_of
 
 
+def check_room(size: int) -> None:
+    if size > LARGEST_BUFFER:
+        raise Error("the strings of one tensor must take less than 2 GiB", code="RESOURCE_EXHAUSTED")
+
+
 def _encoded(item: Any) -> bytes:
     if isinstance(item, str):
         return item.encode()
@@ -40,8 +45,7 @@ class Pack(Primitive):
     def numpy(self, x: Array) -> tuple[Array, Array]:
         items = x.ravel().tolist()
         data = np.frombuffer(b"".join(items), uint8)
-        if data.size > LARGEST_BUFFER:
-            raise Error("the strings of one tensor must take less than 2 GiB", code="RESOURCE_EXHAUSTED")
+        check_room(data.size)
         lengths = np.fromiter(map(len, items), int64, len(items))
         return data, span(lengths.cumsum() - lengths, lengths).reshape(x.shape)
 
@@ -58,7 +62,11 @@ def unpack(data: Array, spans: Array) -> Array:
     flat = spans.ravel()
     starts = start_of(flat)
     pieces = map(slice, starts.tolist(), (starts + length_of(flat)).tolist())
-    return np.fromiter(map(data.tobytes().__getitem__, pieces), object, flat.size).reshape(spans.shape)
+    if len(data) > 4096 * flat.size:  # A few words of a large vocabulary are not worth a copy of it.
+        items = map(bytes, map(data.data.__getitem__, pieces))
+    else:
+        items = map(data.tobytes().__getitem__, pieces)
+    return np.fromiter(items, object, flat.size).reshape(spans.shape)
 
 
 pack = Pack("pack")

@@ -12,10 +12,10 @@ import numpy as np
 
 from unflow.core.host import host
 from unflow.core.prims.hashes import hashed
-from unflow.core.prims.strings import unpack
+from unflow.core.prims.strings import pack, unpack
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type, type_of
-from unflow.dtypes import Array, int32, int64, uint8
+from unflow.dtypes import Array, int32, int64, string, uint8
 from unflow.errors import Error
 from unflow.kernels.tables import FREE, probe
 
@@ -67,6 +67,10 @@ class FrozenTable:
 
     def first_rows(self) -> Array:
         return self.rows(self.keys) if self.key_data is None else self.rows(self.key_data, self.keys)
+
+
+def key_operands(keys: Tensor) -> tuple[Tensor, ...]:
+    return pack(keys) if keys.dtype == string else (keys,)
 
 
 class LookUp(Primitive):

@@ -7,11 +7,11 @@ import functools
 import numpy as np
 
 from unflow.core.host import host, like_first
+from unflow.core.prims.strings import check_room, pack
 from unflow.core.values import Type, type_of
-from unflow.dtypes import Array, bool_, int64, uint8
-from unflow.errors import Error
+from unflow.dtypes import Array, bool_, int64, string, uint8
 from unflow.kernels import text
-from unflow.kernels.spans import LARGEST_BUFFER, length_of, span, start_of
+from unflow.kernels.spans import length_of, span, start_of
 
 WHITESPACE = b" \t\n\v\f\r"
 PIECES = [Type(int64, (None,)), Type(int64, (None, 2)), Type(int64, ())]
@@ -78,11 +78,44 @@ def ascii_upper(data: Array) -> Array:
 def replace_bytes(data: Array, spans: Array, *, members: bytes, rewrite: bytes) -> tuple[Array, Array]:
     """Put `rewrite` in place of each byte that is among `members`."""
     room, out_spans = len(data), np.empty(spans.shape, int64)
-    while room <= LARGEST_BUFFER:
+    while True:
         out = np.empty(room, uint8)
         room = text.replace_marked.compiled(
             data, spans.ravel(), _marks(members), _array(rewrite), out, out_spans.ravel()
         )
         if room <= len(out):
             return out[:room], out_spans
-    raise Error("the strings of one tensor must take less than 2 GiB", code="RESOURCE_EXHAUSTED")
+        check_room(room)
+
+
+@host(lambda data, spans, splits: [Type(uint8, (None,)), Type(int64, (None,)), Type(int64, splits.shape)])
+def ngrams(
+    data: Array,
+    spans: Array,
+    splits: Array,
+    *,
+    marks: tuple[bytes, bytes, bytes],
+    widths: tuple[int, ...],
+    padding: int,
+    keep_short: bool,
+) -> tuple[Array, Array, Array]:
+    """Packed n-grams and their row splits, from valid splits. `marks` are the two pads and the separator.
+
+    Rows get `padding` pads on each side, but no n-gram has more of one than its width less one.
+    """
+    rows = len(splits) - 1
+    if not spans.size or rows < 0:
+        return data[:0], spans.ravel()[:0], np.zeros(len(splits), int64)
+    tokens = spans.size + 2 * padding * rows
+    room = int(length_of(spans).sum()) + tokens * len(marks[2]) + padding * rows * len(marks[0] + marks[1])
+    check_room(max(room, tokens * len(widths)))
+    out, out_spans = np.empty(room, uint8), np.empty(tokens * len(widths) + rows, int64)
+    out_splits, starts = np.empty(len(splits), int64), np.empty(spans.size + 2 * padding + 1, int64)
+    how = *_packed(marks), np.array(widths, int64), padding, keep_short
+    text.ngrams.compiled(data, spans.ravel(), splits.ravel(), *how, starts, out, out_spans, out_splits)
+    return out, out_spans[: out_splits[-1]], out_splits
+
+
+@functools.lru_cache(256)
+def _packed(items: tuple[bytes, ...]) -> tuple[Array, Array]:
+    return pack.numpy(np.array(items, string))
