@@ -1,0 +1,84 @@
+"""Special functions. SciPy computes them; what is here is TensorFlow's answers at the edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.values import Tensor
+from unflow.dtypes import Array
+from unflow.ops.math import register_plain, require_same_shape
+from unflow.ops.registry import op
+
+Formula = Callable[..., Any]
+"""It takes scipy.special and the operands."""
+
+
+def _primitive(name: str, formula: Formula) -> p.Elementwise:
+    def compute(*operands: Array) -> Array:
+        import scipy.special
+
+        return formula(scipy.special, *operands)
+
+    return p.Elementwise(name.lower(), p.through_float32(compute))
+
+
+def _polygamma(s: Any, n: Array, x: Array) -> Array:
+    order = n.astype(np.float64) + 1
+    higher = np.where(order % 2, -1, 1) * s.gamma(order) * _zeta(s, order, x)
+    return np.where((n < 0) | (n != np.floor(n)), np.nan, np.where(n == 0, _digamma(s, x), higher))
+
+
+def _digamma(s: Any, x: Array) -> Array:
+    return np.where(x == 0, np.nan, s.psi(x))
+
+
+def _zeta(s: Any, x: Array, q: Array) -> Array:
+    at_pole = (x > 1) & (q <= 0) & (q == np.floor(q))
+    value = np.where((x > 1) & (q == np.inf), 0, s.zeta(x, q))
+    return np.where(at_pole, np.where(x % 2 == 0, np.inf, np.nan), value)
+
+
+_FORMULAS: dict[str, Formula] = {
+    "Lgamma": lambda s, x: s.gammaln(np.where(np.isinf(x), np.inf, x)),
+    "Digamma": lambda s, x: s.psi(x),
+    "Polygamma": _polygamma,
+    "Zeta": _zeta,
+    "Igamma": lambda s, a, x: np.where(x == 0, 0, np.where(a <= 0, np.nan, s.gammainc(a, x))),
+    "Igammac": lambda s, a, x: np.where(a <= 0, np.nan, s.gammaincc(a, x)),
+    "Erfinv": lambda s, x: s.erfinv(x),
+    "Ndtri": lambda s, x: s.ndtri(x),
+    "Dawsn": lambda s, x: s.dawsn(x),
+    "Expint": lambda s, x: np.where(x < 0, np.nan, s.expi(x)),
+    "FresnelSin": lambda s, x: s.fresnel(x)[0],
+    "FresnelCos": lambda s, x: s.fresnel(x)[1],
+    "Spence": lambda s, x: s.spence(x),
+    "BesselI0": lambda s, x: s.i0(x),
+    "BesselI1": lambda s, x: s.i1(x),
+    "BesselI0e": lambda s, x: s.i0e(x),
+    "BesselI1e": lambda s, x: s.i1e(x),
+    "BesselJ0": lambda s, x: s.j0(x),
+    "BesselJ1": lambda s, x: s.j1(x),
+    # Below zero, these keep their value at zero.
+    "BesselK0": lambda s, x: s.k0(np.maximum(x, 0)),
+    "BesselK1": lambda s, x: s.k1(np.maximum(x, 0)),
+    "BesselK0e": lambda s, x: s.k0e(np.maximum(x, 0)),
+    "BesselK1e": lambda s, x: s.k1e(np.maximum(x, 0)),
+    "BesselY0": lambda s, x: s.y0(np.maximum(x, 0)),
+    "BesselY1": lambda s, x: s.y1(np.maximum(x, 0)),
+}
+register_plain({name: _primitive(name, formula) for name, formula in _FORMULAS.items()})
+
+_betainc = _primitive("Betainc", lambda s, a, b, x: np.where((a <= 0) | (b <= 0), np.nan, s.betainc(a, b, x)))
+
+
+@op
+def Betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """Only scalars broadcast."""
+    shaped = [operand for operand in (a, b, x) if operand.ndim]
+    for other in shaped[1:]:
+        require_same_shape(shaped[0], other)
+    return _betainc(a, b, x)

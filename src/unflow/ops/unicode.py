@@ -1,0 +1,268 @@
+"""Between encoded text and code points."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host, like_first
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, int32, int64, uint8
+from unflow.errors import Error, UnsupportedError
+from unflow.kernels.spans import span
+from unflow.ops.registry import op
+
+_LAST = 0x10FFFF
+_SURROGATES = 0xD800
+_EXACT = re.compile(r"utf-(8|16|32)(-[bl]e)?|ascii|iso8859-\d+|koi8-r")
+"""Python's codecs that agree with ICU's, which TensorFlow uses, on all bytes."""
+_DISPUTED = {f"cp125{digit}": "" for digit in range(9)} | {
+    "cp932": "\x1a\x1c\x7f\x80\uf8f0-\uf8f3",
+    "cp950": "\u0401-\u0451\u2460-\u247d\u3005\u3041-\u30fe",
+    "euc_jp": "\xa2\xa3\xa6\xac\u2016\u2212\u301c",
+    "euc_kr": "\xae\u20ac",
+    "gb18030": "\u1e3f\u9fb4-\u9fbb\ue5e5\ue78d-\ue864\ufe10-\ufe19",
+    "gb2312": "\uff07",
+    "gbk": "",
+}
+"""Those that agree on valid text, but for these characters. Other text is refused."""
+_ICU_NAMES = {"shiftjis": "cp932", "sjis": "cp932", "big5": "cp950"}
+
+# RE2's names for the scripts, in the order of ICU's numbers. No character has a number that shows as a dash.
+_SCRIPTS = """
+    Common Inherited Arabic Armenian Bengali Bopomofo Cherokee Coptic Cyrillic Deseret Devanagari Ethiopic
+    Georgian Gothic Greek Gujarati Gurmukhi Han Hangul Hebrew Hiragana Kannada Katakana Khmer Lao Latin
+    Malayalam Mongolian Myanmar Ogham Old_Italic Oriya Runic Sinhala Syriac Tamil Telugu Thaana Thai Tibetan
+    Canadian_Aboriginal Yi Tagalog Hanunoo Buhid Tagbanwa Braille Cypriot Limbu Linear_B Osmanya Shavian
+    Tai_Le Ugaritic - Buginese Glagolitic Kharoshthi Syloti_Nagri New_Tai_Lue Tifinagh Old_Persian Balinese
+    Batak - Brahmi Cham - - - - Egyptian_Hieroglyphs - - - Pahawh_Hmong Old_Hungarian - Javanese Kayah_Li - -
+    Lepcha Linear_A Mandaic - Meroitic_Hieroglyphs Nko Old_Turkic Old_Permic Phags_Pa Phoenician Miao - - - -
+    - - Vai - Cuneiform - - Carian - Tai_Tham Lycian Lydian Ol_Chiki Rejang Saurashtra SignWriting Sundanese -
+    Meetei_Mayek Imperial_Aramaic Avestan Chakma - Kaithi Manichaean Inscriptional_Pahlavi Psalter_Pahlavi -
+    Inscriptional_Parthian Samaritan Tai_Viet - - Bamum Lisu - Old_South_Arabian Bassa_Vah Duployan Elbasan
+    Grantha - - Mende_Kikakui Meroitic_Cursive Old_North_Arabian Nabataean Palmyrene Khudawadi Warang_Citi - -
+    Mro Nushu Sharada Sora_Sompeng Takri Tangut - Anatolian_Hieroglyphs Khojki Tirhuta Caucasian_Albanian
+    Mahajani Ahom Hatran Modi Multani Pau_Cin_Hau Siddham Adlam Bhaiksuki Marchen Newa Osage - - -
+    Masaram_Gondi Soyombo Zanabazar_Square Dogra Gunjala_Gondi Makasar Medefaidrin Hanifi_Rohingya Sogdian
+    Old_Sogdian Elymaic Nyiakeng_Puachue_Hmong Nandinagari Wancho Chorasmian Dives_Akuru Khitan_Small_Script
+    Yezidi Cypro_Minoan Old_Uyghur Tangsa Toto Vithkuqi Kawi Nag_Mundari
+"""
+_UNKNOWN_SCRIPT = 103
+_SCRIPT_PAGE = 1024
+
+
+def _mark(error: Any) -> tuple[str, int]:
+    """No decoder gives a lone surrogate, so one can stand for bad bytes and hold their count."""
+    return chr(_SURROGATES + error.end - error.start), error.end
+
+
+codecs.register_error("unflow.mark", _mark)
+
+
+@functools.cache
+def _codec(name: str) -> str:
+    plain = re.sub(r"[-_ ]", "", name.lower())
+    if unicode := re.fullmatch(r"utf(16|32)([bl]e)", plain):
+        return "utf-{}-{}".format(*unicode.groups())
+    try:
+        codec = _ICU_NAMES.get(plain) or codecs.lookup(name).name
+    except LookupError:
+        raise Error(f"there is no encoding {name!r}") from None
+    if not (_EXACT.fullmatch(codec) or codec in _DISPUTED):
+        raise UnsupportedError(f"the encoding {name!r} is not supported")
+    return codec
+
+
+def _is_surrogate(points: Array) -> Array:
+    return points >> 11 == _SURROGATES >> 11
+
+
+def _widths(points: Array, codec: str) -> Array:
+    """The bytes that each code point takes."""
+    if codec == "utf-8":
+        return 1 + np.searchsorted([0x80, 0x800, 0x10000], points, "right")
+    if codec.startswith("utf"):
+        return np.where((points > 0xFFFF) | codec.startswith("utf-32"), 4, 2)
+    distinct, places = np.unique(points, return_inverse=True)
+    return np.array([len(chr(point).encode(codec, "replace")) for point in distinct.tolist()], int64)[places]
+
+
+def _running_total(counts: Array) -> Array:
+    totals = np.zeros(len(counts) + 1, int64)
+    counts.cumsum(out=totals[1:])
+    return totals
+
+
+def _check_replacement(replacement: int) -> None:
+    if not 0 <= replacement <= _LAST:
+        raise Error(f"replacement_char {replacement} is not a code point")
+
+
+@host(lambda x, *, offsets: [Type(int64, (p.size_of(x) + 1,)), Type(int32, (None,)), Type(int64, (None,))])
+def _decode(
+    x: Array, *, encoding: str, errors: str, replacement: int, controls: bool, offsets: bool
+) -> tuple[Array, Array, Array]:
+    """Row splits, code points and, if `offsets` asks for them, the byte at which each starts."""
+    _check_replacement(replacement)
+    items, codec, mark_size = x.ravel().tolist(), _codec(encoding), 0
+    if codec in ("utf-16", "utf-32"):
+        # As in TensorFlow, the first string's byte order mark speaks for all.
+        first = next((i for i, item in enumerate(items) if item), 0)
+        little = any(items) and items[first].startswith("\ufeff".encode(f"{codec}-le"))
+        codec += "-le" if little else "-be"
+        if any(items) and items[first].startswith(mark := "\ufeff".encode(codec)):
+            items[first], mark_size = items[first][len(mark) :], len(mark)
+    texts = [item.decode(codec, "unflow.mark") for item in items]
+    splits = _running_total(np.fromiter(map(len, texts), int64, len(texts)))
+    text = "".join(texts)
+    points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), int32)
+    bad = _is_surrogate(points)
+    if codec in _DISPUTED and re.search(f"[\ud800-\udfff{_DISPUTED[codec]}]", text):
+        raise UnsupportedError(f"the input has bytes on which decoders of {encoding!r} disagree")
+    if errors == "strict" and bad.any():
+        raise Error(
+            f"the string at index {splits.searchsorted(bad.argmax(), 'right') - 1} is not valid {encoding}"
+        )
+    starts = np.zeros(0, int64)
+    if offsets:
+        totals = _running_total(np.where(bad, points - _SURROGATES, _widths(points, codec)))
+        starts = totals[:-1] - totals[splits[:-1]].repeat(np.diff(splits))
+        if mark_size:
+            starts[splits[first] + 1 : splits[first + 1]] += mark_size
+    if controls:
+        bad |= points < 0x20
+    if errors != "ignore":
+        return splits, np.where(bad, int32.type(replacement), points), starts
+    return _running_total(~bad)[splits], points[~bad], starts[~bad] if offsets else starts
+
+
+def _decoder(name: str, outputs: str) -> None:
+    @op(name, outputs=outputs)
+    def decode(
+        x: Tensor,
+        *,
+        input_encoding: str,
+        errors: str = "replace",
+        replacement_char: int = 0xFFFD,
+        replace_control_characters: bool = False,
+        Tsplits: DType = int64,
+    ) -> tuple[Tensor, ...]:
+        offsets = name.endswith("WithOffsets")
+        splits, points, starts = _decode(
+            x,
+            encoding=input_encoding,
+            errors=errors,
+            replacement=replacement_char,
+            controls=replace_control_characters,
+            offsets=offsets,
+        )
+        return p.cast(splits, Tsplits), points, *([p.reshape(starts, points.shape)] if offsets else [])
+
+
+_decoder("UnicodeDecode", "row_splits char_values")
+_decoder("UnicodeDecodeWithOffsets", "row_splits char_values char_to_byte_starts")
+
+
+@host(lambda points, splits: [Type(uint8, (None,)), Type(int64, (p.size_of(splits) - 1,))])
+def _encode(
+    points: Array, splits: Array, *, encoding: str, errors: str, replacement: int
+) -> tuple[Array, Array]:
+    _check_replacement(replacement)
+    if points.ndim != 1 or splits.ndim != 1:
+        raise Error("the code points and their splits must be vectors")
+    if not splits.size or splits[0] != 0 or splits[-1] != points.size or (splits[1:] < splits[:-1]).any():
+        raise Error(f"the splits must rise from 0 to the number of code points, {points.size}")
+    bad = (points < 0) | (points > _LAST) | _is_surrogate(points)
+    codec = _codec(encoding)
+    if bad.any():
+        if errors == "strict":
+            raise Error(f"{points[bad][0]} is not a valid code point")
+        if errors == "ignore":
+            points, splits = points[~bad], _running_total(~bad)[splits]
+        else:
+            lone = codec == "utf-8" and _is_surrogate(np.array(replacement))
+            points = np.where(bad, int32.type(0xFFFD if lone else replacement), points)
+    data = points.tobytes().decode("utf-32-le", "surrogatepass").encode(codec, "surrogatepass")
+    bounds = _running_total(_widths(points, codec))[splits]
+    return np.frombuffer(data, uint8), span(bounds[:-1], bounds[1:] - bounds[:-1])
+
+
+@op
+def UnicodeEncode(
+    points: Tensor,
+    splits: Tensor,
+    *,
+    output_encoding: str,
+    errors: str = "replace",
+    replacement_char: int = 0xFFFD,
+) -> Tensor:
+    return p.unpack(
+        *_encode(points, splits, encoding=output_encoding, errors=errors, replacement=replacement_char)
+    )
+
+
+@op
+@host(like_first)
+def UnicodeTranscode(
+    x: Array,
+    *,
+    input_encoding: str,
+    output_encoding: str,
+    errors: str = "replace",
+    replacement_char: int = 0xFFFD,
+    replace_control_characters: bool = False,
+) -> Array:
+    # Unlike in decoding, a control character is an error when both options are strict.
+    strict_controls = replace_control_characters and errors == "strict"
+    controls = replace_control_characters and not strict_controls
+    splits, points, _ = _decode.numpy(
+        x,
+        encoding=input_encoding,
+        errors=errors,
+        replacement=replacement_char,
+        controls=controls,
+        offsets=False,
+    )
+    if strict_controls and (points < 0x20).any():
+        raise Error("the input has a control character")
+    packed = _encode.numpy(
+        points, splits, encoding=output_encoding, errors="replace", replacement=replacement_char
+    )
+    return p.unpack.numpy(*packed).reshape(x.shape)
+
+
+@functools.cache
+def _script_runs() -> tuple[Any, list[int]]:
+    """A pattern with a group for each script, and the scripts' numbers."""
+    import re2
+
+    named = {number: name for number, name in enumerate(_SCRIPTS.split()) if name != "-"}
+    return re2.compile("|".join(rf"(\p{{{name}}}+)" for name in named.values())), list(named)
+
+
+@functools.cache
+def _script_page(page: int) -> Array:
+    first = page * _SCRIPT_PAGE
+    scripts = np.full(_SCRIPT_PAGE, _UNKNOWN_SCRIPT, int32)
+    if not _is_surrogate(np.array(first)):
+        pattern, numbers = _script_runs()
+        for run in pattern.finditer("".join(map(chr, range(first, first + _SCRIPT_PAGE)))):
+            scripts[run.start() : run.end()] = numbers[run.lastindex - 1]
+    return scripts
+
+
+@op
+@host(like_first)
+def UnicodeScript(points: Array) -> Array:
+    valid = (points >= 0) & (points <= _LAST)
+    pages, places = np.divmod(points * valid, _SCRIPT_PAGE)
+    used = np.bincount(pages.ravel(), minlength=1) > 0
+    table = np.array([_script_page(page) for page in used.nonzero()[0].tolist()], int32).reshape(
+        -1, _SCRIPT_PAGE
+    )
+    return np.where(valid, table[(used.cumsum() - 1)[pages], places], int32.type(-1))
