@@ -40,8 +40,8 @@ def expect_rank(rank: int, **tensors: Tensor) -> None:
 
 
 def as_count(x: Array, name: str) -> int:
-    if x.size != 1 or x.item() < 0:
-        raise Error(f"{name} must be one number that is not negative, not {x}")
+    if x.ndim or x.item() < 0:
+        raise Error(f"{name} must be a scalar that is not negative, not {x}")
     return int(x.item())
 
 
@@ -179,3 +179,51 @@ def _integer_keys(x: Array) -> Array:
     nans = np.flatnonzero(x != x)
     keys[nans] = -1 - nans  # These are all the bits of NaNs.
     return keys
+
+
+def row_keys(indices: Array) -> Array:
+    """An integer for each row of a matrix, such that keys compare as their rows do."""
+    keys, extent = np.zeros(len(indices), int64), 1
+    for column in indices.T if len(indices) else ():
+        low, high = bounds(column)
+        extent *= high - low + 1
+        if extent >= 2**63:
+            return np.unique(indices, axis=0, return_inverse=True)[1].ravel()
+        keys = keys * (high - low + 1) + (column - low)
+    return keys
+
+
+def row_order(indices: Array) -> Array:
+    """The stable order that sorts the rows of a matrix."""
+    return sorting_order(row_keys(indices))
+
+
+def sorting_order(keys: Array) -> Array:
+    """A stable `argsort` of int64 keys that are not negative."""
+    shift = len(keys).bit_length()
+    if len(keys) < _MANY_KEYS or int(keys.max()).bit_length() + shift > 63:
+        return keys.argsort(kind="stable")
+    # With its position in the low bits, a key can go through NumPy's vectorised sort, which is not stable.
+    packed = keys << shift | np.arange(len(keys))
+    packed.sort()
+    return packed & ((1 << shift) - 1)
+
+
+def runs(keys: Array) -> tuple[Array, Array]:
+    """Where each run of equal keys starts, and the number of each key's run."""
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return is_first.nonzero()[0], is_first.cumsum() - 1
+
+
+def row_lengths(splits: Array, count: int | None = None) -> Array:
+    """The lengths of the rows that `splits` cuts from 0 to `count`."""
+    if splits.ndim != 1 or not len(splits) or splits.item(0) != 0 or not is_sorted(splits):
+        raise Error(f"row splits must be a sorted vector that starts with 0, not {splits}")
+    if count is not None and splits.item(-1) != count:
+        raise Error(f"the row splits end at {splits[-1]}, and there are {count} values")
+    return np.asarray(splits[1:] - splits[:-1])
+
+
+def row_ids(lengths: Array) -> Array:
+    return np.arange(len(lengths)).repeat(lengths)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from unflow.core.sizes import Dim, Size, is_natural, same
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, int64
 from unflow.errors import Error
-from unflow.ops.grouping import bounds, is_sorted
+from unflow.ops.grouping import bounds, is_sorted, row_ids, row_lengths
 from unflow.ops.registry import op
 
 
@@ -34,7 +35,7 @@ def _dense_type(
 def ragged_to_dense(
     shape: Array, values: Array, default: Array, *parts: Array, kinds: tuple[str, ...]
 ) -> Array:
-    """`kinds` names each of `parts`. With one ragged axis it is ROW_SPLITS, or FIRST_DIM_SIZE and VALUE_ROWIDS."""
+    """`kinds` names each of `parts`: ROW_SPLITS, or FIRST_DIM_SIZE and VALUE_ROWIDS, for one ragged axis."""
     if kinds[0] == "FIRST_DIM_SIZE":
         count, kinds, parts = parts[0].item(), kinds[1:], parts[1:]
     elif kinds[0] == "ROW_SPLITS":
@@ -42,9 +43,7 @@ def ragged_to_dense(
     else:
         raise Error(f"the first row partition cannot be {kinds[0]}")
     if count < 0 or not parts or values.ndim == 0:
-        raise Error(
-            "a ragged tensor needs a row partition, a number of rows and values that are not a scalar"
-        )
+        raise Error("a ragged tensor needs a number of rows, a row partition and values with an axis")
     inner = values.shape[1:]
     sizes = _asked_sizes(shape, len(parts) + 1, inner)
     if default.ndim > len(inner):
@@ -55,7 +54,8 @@ def ragged_to_dense(
     places = np.arange(count)
     kept = None if count <= sizes[0] else places < sizes[0]
     for axis, (kind, part) in enumerate(zip(kinds, parts), 1):
-        rows, columns, width = _coordinates(kind, part, len(places))
+        limit = len(values) if axis == len(parts) else _row_count(kinds[axis], parts[axis])
+        rows, columns, width = _coordinates(kind, part, len(places), limit)
         if sizes[axis] < 0:
             sizes[axis] = width
         places = (rows if axis == 1 else places[rows]) * sizes[axis] + columns
@@ -90,26 +90,29 @@ def _asked_sizes(shape: Array, rank: int, inner: tuple[int, ...]) -> list[int]:
     return sizes[:rank]
 
 
-def _coordinates(kind: str, part: Array, count: int) -> tuple[Array, Array, int]:
-    """The row and the column of each element, and the length of the longest of `count` rows."""
+def _row_count(kind: str, part: Array) -> int:
+    """Row ids do not say how many empty rows follow."""
+    return part.size - 1 if kind == "ROW_SPLITS" else sys.maxsize
+
+
+def _coordinates(kind: str, part: Array, count: int, limit: int) -> tuple[Array, Array, int]:
+    """The row and column of each of at most `limit` elements, and the longest of `count` rows' length."""
     if kind == "ROW_SPLITS":
-        if part.ndim != 1 or not 0 < len(part) <= count + 1 or part.item(0) != 0:
-            raise Error(f"{part} are not the splits of {count} rows")
-        starts = part[:-1]
-        lengths = part[1:] - starts
-        shortest, width = bounds(lengths)
-        if shortest < 0:
-            raise Error(f"row splits must be sorted, but are {part}")
-        rows = np.arange(len(lengths)).repeat(lengths)
+        starts, lengths = part, row_lengths(part)
+        if len(lengths) > count:
+            raise Error(f"the row splits describe {len(lengths)} rows, and there are {count}")
+        if part.item(-1) > limit:
+            raise Error(f"the row splits describe {part[-1]} elements, and there are {limit}")
+        rows = row_ids(lengths)
     elif kind == "VALUE_ROWIDS":
         if part.ndim != 1 or not is_sorted(part) or (len(part) and not 0 <= part[0] <= part[-1] < count):
             raise Error(f"row ids must be sorted and in [0, {count}), but are {part}")
         rows = part.astype(int64, copy=False)
         lengths = np.bincount(rows)
-        starts, width = lengths.cumsum() - lengths, bounds(lengths)[1]
+        starts = lengths.cumsum() - lengths
     else:
         raise Error(f"a row partition cannot be {kind}")
-    return rows, np.arange(len(rows)) - starts[rows], max(width, 0)
+    return rows, np.arange(len(rows)) - starts[rows], max(bounds(lengths)[1], 0)
 
 
 @op(ignore="num_row_partition_tensors")

@@ -11,7 +11,7 @@ from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array
+from unflow.dtypes import Array, is_float
 from unflow.errors import Error
 from unflow.ops.arrays import strided_index
 from unflow.ops.grouping import as_shape, check_range, combine_into, flat_positions, stated_shape
@@ -30,7 +30,7 @@ def scatter_rows(x: Array, indices: Array, updates: Array, *, how: str) -> Array
     check_range(indices, len(x))
     out = x.copy()
     rows = updates if updates.ndim else np.broadcast_to(updates, shape)
-    combine_into(out, indices.ravel(), rows.reshape(indices.size, *x.shape[1:]), how)
+    _combine(out, indices.ravel(), rows.reshape(indices.size, *x.shape[1:]), how)
     return out
 
 
@@ -42,14 +42,19 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, how: str, skip_bad: 
 
 @host(lambda indices, updates, shape: Type(updates.dtype, stated_shape(shape)))
 def scatter_into_zeros(indices: Array, updates: Array, shape: Array, *, skip_bad: bool = False) -> Array:
-    return _scatter_into(dtypes.zeros(as_shape(shape), updates.dtype), indices, updates, "add", skip_bad)
+    out = dtypes.zeros(as_shape(shape), updates.dtype)
+    if indices.ndim == 1 and len(indices) + math.prod(out.shape[:1]):
+        raise _mismatch(out, indices, updates)
+    return _scatter_into(out, indices, updates, "add", skip_bad)
 
 
 def _scatter_into(out: Array, indices: Array, updates: Array, how: str, skip_bad: bool) -> Array:
     if 0 in (out.ndim, indices.ndim):
         raise _mismatch(out, indices, updates)
-    if indices.ndim == 1:
-        indices = indices[:, None]
+    if indices.ndim == 1:  # TensorFlow checks a vector as so many indices, but applies only the first.
+        if updates.shape[:1] != indices.shape:
+            raise _mismatch(out, indices, updates)
+        indices, updates = indices[:1, None], updates[:1]
     depth = indices.shape[-1]
     outer, inner = out.shape[:depth], out.shape[depth:]
     if depth > out.ndim or updates.shape != indices.shape[:-1] + inner:
@@ -63,8 +68,14 @@ def _scatter_into(out: Array, indices: Array, updates: Array, how: str, skip_bad
     if skip_bad:
         inside = ((indices >= 0) & (indices < outer)).all(1)
         indices, updates = indices[inside], updates[inside]
-    combine_into(out.reshape(math.prod(outer), *inner), flat_positions(indices, outer), updates, how)
+    _combine(out.reshape(math.prod(outer), *inner), flat_positions(indices, outer), updates, how)
     return out
+
+
+def _combine(out: Array, targets: Array, rows: Array, how: str) -> None:
+    if how in ("min", "max") and is_float(rows.dtype):  # A NaN among the updates changes nothing.
+        rows = np.where(rows == rows, rows, np.array(np.inf if how == "min" else -np.inf, rows.dtype))
+    combine_into(out, targets, rows, how)
 
 
 def _mismatch(x: Array, indices: Array, updates: Array) -> Error:
@@ -85,31 +96,46 @@ def ScatterNd(indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_po
     return scatter_into_zeros(indices, updates, shape, skip_bad=skips_bad_indices(bad_indices_policy))
 
 
-def _define_tensor_scatter(how: str, *names: str) -> None:
-    @op(*names)
+@op
+def ScatterNdNonAliasingAdd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
+) -> Tensor:
+    return scatter_nd(x, indices, updates, how="add", skip_bad=skips_bad_indices(bad_indices_policy))
+
+
+def _define_tensor_scatter(name: str) -> None:
+    @op(f"TensorScatter{name}")
     def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = "") -> Tensor:
-        return scatter_nd(x, indices, updates, how=how, skip_bad=skips_bad_indices(bad_indices_policy))
+        if indices.ndim == 1:
+            p.require_same(indices.shape[0] + x.shape[0], 0, "indices must have rank 2 or more")
+        return scatter_nd(
+            x, indices, updates, how=name.lower(), skip_bad=skips_bad_indices(bad_indices_policy)
+        )
 
 
-_define_tensor_scatter("update", "TensorScatterUpdate")
-_define_tensor_scatter("add", "TensorScatterAdd", "ScatterNdNonAliasingAdd")
-_define_tensor_scatter("sub", "TensorScatterSub")
-_define_tensor_scatter("min", "TensorScatterMin")
-_define_tensor_scatter("max", "TensorScatterMax")
+for _name in ("Update", "Add", "Sub", "Min", "Max"):
+    _define_tensor_scatter(_name)
 
 
-def _define_inplace(name: str, how: str) -> None:
-    @op(name)
+@host(like_first)
+def scatter_wrapped(x: Array, indices: Array, updates: Array, *, how: str) -> Array:
+    """As `scatter_rows`, but the indices wrap around."""
+    if indices.ndim != 1 or x.ndim == 0 or updates.shape != indices.shape + x.shape[1:]:
+        raise _mismatch(x, indices, updates)
+    out = x.copy()
+    if len(x):
+        combine_into(out, indices % len(x), updates, how)
+    return out
+
+
+def _define_inplace(name: str) -> None:
+    @op(f"Inplace{name}")
     def inplace(x: Tensor, i: Tensor, v: Tensor) -> Tensor:
-        if i.ndim != 1 or v.ndim != x.ndim or x.ndim == 0:
-            raise _mismatch(x, i, v)
-        # Rows wrap around, whatever their number.
-        return scatter_rows(x, p.floor_mod(i, p.maximum(p.scalar(x.shape[0], i.dtype), 1)), v, how=how)
+        return scatter_wrapped(x, i, v, how=name.lower())
 
 
-_define_inplace("InplaceUpdate", "update")
-_define_inplace("InplaceAdd", "add")
-_define_inplace("InplaceSub", "sub")
+for _name in ("Update", "Add", "Sub"):
+    _define_inplace(_name)
 
 
 def _sliced(x: Array, begin: Array, end: Array, strides: Array, masks: dict[str, int]) -> Array:

@@ -6,10 +6,12 @@ import math
 
 import numpy as np
 
+from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, DType, float32, int32, int64, is_float, is_narrow_float
+from unflow.dtypes import Array, DType, bool_, float32, float64, int32, int64, is_float, is_narrow_float
 from unflow.errors import Error
+from unflow.kernels.sequences import top_heaps
 from unflow.ops.grouping import as_count, expect_rank, stated_size
 from unflow.ops.registry import op
 
@@ -23,20 +25,33 @@ def _top_k_types(x: Tensor, k: Tensor, *, dtype: DType) -> list[Type]:
 
 
 @host(_top_k_types)
-def top_k(x: Array, k: Array, *, dtype: DType) -> tuple[Array, Array]:
+def top_k(x: Array, k: Array, *, dtype: DType, ordered: bool = True) -> tuple[Array, Array]:
     """The largest `k` along the last axis, largest first, and their indices. Of equals, the first wins."""
-    expect_rank(0, k=k)
     count = as_count(k, "k")
     if x.ndim == 0 or x.shape[-1] < count:
         raise Error(f"cannot take the top {count} from a tensor of shape {list(x.shape)}")
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    columns = _top_columns(rows.astype(float32) if is_narrow_float(x.dtype) else rows, count)
+    if x.shape[-1] - 1 > np.iinfo(dtype).max:
+        raise Error(f"{dtype} cannot index an axis of size {x.shape[-1]}")
+    if ordered or not 1 < count < x.shape[-1]:
+        columns = _top_columns(rows.astype(float32) if is_narrow_float(x.dtype) else rows, count)
+    else:
+        columns = _heap_columns(rows, count)
     shape = (*x.shape[:-1], count)
     return _pick(rows, columns).reshape(shape), columns.astype(dtype).reshape(shape)
 
 
 def _pick(rows: Array, columns: Array) -> Array:
     return rows.take(columns + np.arange(len(rows))[:, None] * rows.shape[1])
+
+
+def _heap_columns(rows: Array, k: int) -> Array:
+    """TensorFlow promises no order, but what follows in a model sees the order of its heap."""
+    exact = is_float(rows.dtype) or rows.itemsize < 8
+    keys = rows if exact else np.unique(rows, return_inverse=True)[1]
+    heaps = np.empty((len(rows), k + 1), int64)
+    top_heaps(np.ascontiguousarray(keys, float64).ravel(), rows.shape[1], heaps)
+    return heaps[:, :k]
 
 
 def _top_columns(rows: Array, k: int) -> Array:
@@ -73,14 +88,62 @@ def _descending_order(rows: Array) -> Array:
     return np.asarray(keys & 0x7FFFFFFF)
 
 
-@op(outputs="values indices", ignore="sorted")
-def TopKV2(x: Tensor, k: Tensor, *, index_type: DType = int32) -> tuple[Tensor, ...]:
-    return tuple(top_k(x, k, dtype=index_type))
+@op(outputs="values indices")
+def TopKV2(x: Tensor, k: Tensor, *, sorted: bool = True, index_type: DType = int32) -> tuple[Tensor, ...]:
+    return tuple(top_k(x, k, dtype=index_type, ordered=sorted))
 
 
-@op(outputs="values indices", ignore="sorted")
-def TopK(x: Tensor, *, k: int) -> tuple[Tensor, ...]:
-    return TopKV2(x, np.array(k))
+@op(outputs="values indices")
+def TopK(x: Tensor, *, k: int, sorted: bool = True) -> tuple[Tensor, ...]:
+    return TopKV2(x, np.array(k), sorted=sorted)
+
+
+@op(outputs="values indices", ignore="recall_target reduction_input_size_override aggregate_to_topk")
+def ApproxTopK(
+    x: Tensor, *, k: int, reduction_dimension: int = -1, is_max_k: bool = True
+) -> tuple[Tensor, ...]:
+    """It is exact, as on TensorFlow's CPU."""
+    axis = p.canonical_axis(reduction_dimension, x.ndim)
+    values, indices = TopK(p.moveaxis(x if is_max_k else -x, axis, -1), k=k)
+    return p.moveaxis(values if is_max_k else -values, -1, axis), p.moveaxis(indices, -1, axis)
+
+
+@host(lambda predictions, targets, k: Type(bool_, targets.shape[:1]))
+def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
+    """Ties are all in. A target out of range is not, nor is any in a row that is not finite."""
+    expect_rank(0, k=k)
+    if predictions.ndim != 2 or targets.shape != predictions.shape[:1]:
+        raise Error(f"targets of shape {list(targets.shape)} do not fit the shape {list(predictions.shape)}")
+    if not predictions.size:
+        return np.zeros(len(targets), bool_)
+    columns = targets.clip(0, predictions.shape[1] - 1)
+    better = (predictions > _pick(predictions, columns[:, None])).sum(1, dtype=int32)
+    return np.asarray((better < k) & (columns == targets) & np.isfinite(predictions).all(1))
+
+
+@op
+def InTopKV2(predictions: Tensor, targets: Tensor, k: Tensor) -> Tensor:
+    return in_top_k(predictions, targets, k)
+
+
+@op
+def InTopK(predictions: Tensor, targets: Tensor, *, k: int) -> Tensor:
+    return in_top_k(predictions, targets, np.array(k))
+
+
+@host(lambda x, n: Type(x.dtype, x.shape[:-1]))
+def nth_element(x: Array, n: Array, *, reverse: bool) -> Array:
+    place = as_count(n, "n")
+    if x.ndim == 0 or place >= x.shape[-1]:
+        raise Error(f"a tensor of shape {list(x.shape)} has no element {place} on its last axis")
+    place = -1 - place if reverse else place
+    rows = x.astype(float32) if is_narrow_float(x.dtype) else x
+    return np.partition(rows, place)[..., place].astype(x.dtype)
+
+
+@op
+def NthElement(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
+    return nth_element(x, n, reverse=reverse)
 
 
 @host(lambda rows, values, *, dtype: Type(dtype, values.shape))

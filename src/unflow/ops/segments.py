@@ -14,7 +14,6 @@ from unflow.ops.grouping import (
     bounds,
     check_range,
     combine_into,
-    expect_rank,
     is_sorted,
     stated_size,
 )
@@ -46,7 +45,9 @@ def _sorted_count(ids: Array, num_segments: Array | None = None) -> int:
     needed = ids.item(-1) + 1 if len(ids) else 0
     if len(ids) and (ids.item(0) < 0 or not is_sorted(ids)):
         raise Error(f"segment ids must be sorted and not negative, but are {ids}")
-    count = needed if num_segments is None else as_count(num_segments, "num_segments")
+    if num_segments is None:
+        return int(needed)
+    count = as_count(num_segments, "num_segments")
     if needed > count:
         raise Error(f"segment id {needed - 1} is not in [0, {count})")
     return count
@@ -75,7 +76,6 @@ def segment_reduce(data: Array, ids: Array, *, combiner: str) -> Array:
 @host(lambda data, ids, count: Type(data.dtype, (stated_size(count), *data.shape[ids.ndim :])))
 def unsorted_segment_reduce(data: Array, ids: Array, num_segments: Array, *, combiner: str) -> Array:
     """Rows with a negative id are dropped. `combiner` is "sum", "prod", "min" or "max"."""
-    expect_rank(0, num_segments=num_segments)
     if data.shape[: ids.ndim] != ids.shape:
         raise Error(f"segment ids of shape {list(ids.shape)} do not fit data of shape {list(data.shape)}")
     count = as_count(num_segments, "num_segments")
@@ -142,12 +142,57 @@ def _define_sparse(name: str) -> None:
         return sparse_segment_reduce(data, indices, ids, *num_segments, combiner=name.lower())
 
 
+def _spread(grad: Array, indices: Array, ids: Array, height: int, combiner: str) -> Array:
+    """Add each segment's gradient to the rows that it was reduced from."""
+    wide = grad.astype(float32) if is_narrow_float(grad.dtype) else grad
+    out = np.zeros((height, *grad.shape[1:]), wide.dtype)
+    if height:
+        check_range(ids, len(grad), "segment ids")
+        check_range(indices, height)
+        if combiner != "sum":
+            wide = wide / _divisors(ids, len(grad), wide, combiner)
+        combine_into(out, indices, wide, "add", ids)
+    return out.astype(grad.dtype, copy=False)
+
+
+@host(lambda grad, indices, ids, height: Type(grad.dtype, (stated_size(height), *grad.shape[1:])))
+def sparse_segment_gradient(
+    grad: Array, indices: Array, ids: Array, height: Array, *, combiner: str
+) -> Array:
+    _check_selection(grad, indices, ids)
+    return _spread(grad, indices, ids, as_count(height, "output_dim0"), combiner)
+
+
+@host(lambda grad, indices, *_: [Type(grad.dtype, (None, *grad.shape[1:])), Type(indices.dtype, (None,))])
+def sparse_segment_gradient_rows(
+    grad: Array, indices: Array, ids: Array, height: Array, *, combiner: str
+) -> tuple[Array, Array]:
+    """Only the rows that `indices` names, and their sorted numbers."""
+    _check_selection(grad, indices, ids)
+    count = as_count(height, "dense_output_dim0")
+    indices = indices if count else indices[:0]
+    check_range(indices, count)
+    distinct, numbers = np.unique(indices, return_inverse=True)
+    return _spread(grad, numbers, ids, len(distinct), combiner), distinct
+
+
+def _define_gradients(name: str) -> None:
+    @op(f"SparseSegment{name}Grad")
+    def dense(grad: Tensor, indices: Tensor, ids: Tensor, height: Tensor) -> Tensor:
+        return sparse_segment_gradient(grad, indices, ids, height, combiner=name.lower())
+
+    @op(f"SparseSegment{name}GradV2", outputs="output sorted_unique_indices")
+    def rows(grad: Tensor, indices: Tensor, ids: Tensor, height: Tensor) -> tuple[Tensor, ...]:
+        return tuple(sparse_segment_gradient_rows(grad, indices, ids, height, combiner=name.lower()))
+
+
 for _name in ("Sum", "Mean", "Prod", "Min", "Max"):
     _define_sorted(_name)
 for _name in ("Sum", "Prod", "Min", "Max"):
     _define_unsorted(_name)
 for _name in ("Sum", "Mean", "SqrtN"):
     _define_sparse(_name)
+    _define_gradients(_name)
 
 
 @host(lambda data, partitions, *, count: [Type(data.dtype, (None, *data.shape[partitions.ndim :]))] * count)

@@ -1,0 +1,163 @@
+"""Ops that compare the rows along the last axis of two tensors, as sets or as sequences."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from unflow.core.host import host
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, float32, int32, int64
+from unflow.errors import Error
+from unflow.kernels.sequences import edit_distances
+from unflow.ops.grouping import (
+    flat_positions,
+    number_distinct,
+    row_keys,
+    runs,
+    sorting_order,
+    splits_of,
+    stated_shape,
+)
+from unflow.ops.registry import op
+from unflow.ops.sparse import (
+    Sparse,
+    check_increasing,
+    check_inside,
+    check_sparse,
+    sparse_types,
+    with_one_length,
+)
+
+
+class Rows(NamedTuple):
+    """Values, each with the flat position of its row in the outer `shape`."""
+
+    positions: Array
+    values: Array
+    shape: list[int]
+
+
+def _outer(sizes: list[int]) -> list[int]:
+    if len(sizes) < 2:
+        raise Error(f"the tensor must have rank 2 or more, not the shape {sizes}")
+    return sizes[:-1]
+
+
+def _dense_rows(x: Array) -> Rows:
+    shape = _outer(list(x.shape))
+    return Rows(np.arange(x.size) // max(x.shape[-1], 1), x.ravel(), shape)
+
+
+def _sparse_rows(indices: Array, values: Array, shape: Array, validate: bool) -> Rows:
+    sizes = check_sparse(indices, values, shape)
+    outer = _outer(sizes)
+    check_inside(indices, sizes)
+    if validate:
+        check_increasing(indices, row_keys(indices))
+    return Rows(flat_positions(indices[:, :-1], outer), values, outer)
+
+
+def _ranks(values: Array) -> Array:
+    """Integers that compare as the values do."""
+    if not values.dtype.hasobject:
+        return values.astype(int64, copy=False)
+    firsts, numbers = number_distinct(values)
+    return values[firsts].argsort().argsort()[numbers]
+
+
+def _members(positions: Array, values: Array) -> tuple[Array, Array]:
+    """The first and the last occurrence of each member of each row, with rows and members in order."""
+    keys = row_keys(np.stack([positions, _ranks(values)], 1))
+    order = sorting_order(keys)
+    starts, _ = runs(keys[order])
+    return order[starts], order[np.append(starts, len(keys))[1:] - 1]
+
+
+def _operation_types(*inputs: Tensor) -> list[Type]:
+    if len(inputs) == 6:
+        return sparse_types(inputs[1], inputs[2].shape[0])
+    return sparse_types(inputs[0], inputs[0].ndim)
+
+
+@host(_operation_types)
+def combine_sets(*inputs: Array, operation: str, validate: bool) -> Sparse:
+    """Each operand is one dense tensor or the three parts of a sparse one. A dense one comes first."""
+    cut = 3 if len(inputs) == 6 else 1
+    a, b = (
+        _dense_rows(parts[0]) if len(parts) == 1 else _sparse_rows(parts[0], parts[1], parts[2], validate)
+        for parts in (inputs[:cut], inputs[cut:])
+    )
+    if a.shape != b.shape:
+        raise Error(f"the sets are arranged in different shapes, {a.shape} and {b.shape}")
+    positions, values = np.concatenate([a.positions, b.positions]), np.concatenate([a.values, b.values])
+    firsts, lasts = _members(positions, values)
+    in_a, in_b = firsts < len(a.values), lasts >= len(a.values)
+    wanted = {"a-b": ~in_b, "b-a": ~in_a, "intersection": in_a & in_b, "union": in_a | in_b}
+    if operation not in wanted:
+        raise Error(f"the set operation must be one of {list(wanted)}, not {operation!r}")
+    kept = firsts[wanted[operation]]
+    starts, rows = runs(positions[kept])
+    columns = np.arange(len(kept)) - starts[rows]
+    indices = np.stack([*np.unravel_index(positions[kept], a.shape), columns], 1)
+    return indices, values[kept], np.array([*a.shape, columns.max(initial=-1) + 1], int64)
+
+
+@op(
+    "DenseToDenseSetOperation",
+    "DenseToSparseSetOperation",
+    "SparseToSparseSetOperation",
+    outputs="result_indices result_values result_shape",
+)
+def SetOperation(*inputs: Tensor, set_operation: str, validate_indices: bool = True) -> tuple[Tensor, ...]:
+    return with_one_length(combine_sets(*inputs, operation=set_operation.lower(), validate=validate_indices))
+
+
+def _sizes_type(indices: Tensor, values: Tensor, shape: Tensor) -> Type:
+    sizes = stated_shape(shape)
+    return Type(int32, sizes and sizes[:-1])
+
+
+@host(_sizes_type)
+def set_size(indices: Array, values: Array, shape: Array, *, validate: bool) -> Array:
+    rows = _sparse_rows(indices, values, shape, validate)
+    firsts, _ = _members(rows.positions, values)
+    return (
+        np.bincount(rows.positions[firsts], minlength=math.prod(rows.shape)).astype(int32).reshape(rows.shape)
+    )
+
+
+@op
+def SetSize(indices: Tensor, values: Tensor, shape: Tensor, *, validate_indices: bool = True) -> Tensor:
+    return set_size(indices, values, shape, validate=validate_indices)
+
+
+def _distances_type(indices: Tensor, values: Tensor, shape: Tensor, *truth: Tensor) -> Type:
+    sizes = stated_shape(shape)
+    return Type(float32, sizes and (None,) * (len(sizes) - 1))
+
+
+@host(_distances_type)
+def edit_distance(*inputs: Array, normalize: bool) -> Array:
+    """The inputs are the three parts of the hypotheses, and then those of the truths."""
+    shapes = [_outer(check_sparse(*parts)) for parts in (inputs[:3], inputs[3:])]
+    shape = list(map(max, zip(*shapes)))
+    count = math.prod(shape)
+    if len(shapes[0]) != len(shapes[1]) or not count:
+        raise Error(f"cannot compare sequences that are arranged in the shapes {shapes[0]} and {shapes[1]}")
+    _, tokens = number_distinct(np.concatenate([inputs[1], inputs[4]]))
+    sides = []
+    for indices, own in zip(inputs[::3], np.split(tokens, [len(inputs[1])])):
+        positions = flat_positions(indices[:, :-1], shape)
+        sides += [own[sorting_order(positions)], splits_of(np.bincount(positions, minlength=count))]
+    lengths, distances = np.diff(sides[-1]), np.empty(count, int64)
+    edit_distances(*sides, np.empty(lengths.max() + 1, int64), distances)
+    out = np.where(distances, distances / lengths, 0) if normalize else distances
+    return out.astype(float32).reshape(shape)
+
+
+@op
+def EditDistance(*inputs: Tensor, normalize: bool = True) -> Tensor:
+    return edit_distance(*inputs, normalize=normalize)
