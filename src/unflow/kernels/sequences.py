@@ -1,115 +1,89 @@
-"""Searches along a sequence, in which each step depends on the last."""
+"""Kernels whose steps depend on the ones before: merging, aligning and selecting."""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-
-from unflow.kernels.jit import OutFloat64s, OutInt64s, OutInt64s2, kernel, subroutine
-
-Float64s2: TypeAlias = Any
-OutFloat64s2: TypeAlias = Any
-
-_NEVER = -np.inf
-
-
-@subroutine
-def _weakest(totals: Any, count: int) -> int:
-    weakest = 0
-    for slot in range(count):
-        if totals[slot] <= totals[weakest]:
-            weakest = slot
-    return weakest
+from unflow.kernels.jit import Float64s, Int64s, OutInt64s, OutInt64s2, kernel, subroutine
 
 
 @kernel
-def beam_search(scores: Float64s2, width: int, paths: OutInt64s2, log_probabilities: OutFloat64s) -> int:
-    """CTC's prefix search over log probabilities [time, class], whose last class is the blank.
-
-    Each of the best prefixes goes to the end of a row of `paths`. Gives how many prefixes there are.
-    As in TensorFlow, candidates are tried one by one against the weakest prefix in the beam.
-    """
-    classes = scores.shape[1]
-    # The tree of all prefixes that have been in the beam. A slot of -1 says that one has left it.
-    parents, labels, slots = [0], [-1], [0]
-    children = {-1: 0}
-    nodes = np.zeros(width, np.int64)
-    totals, blanks, endings = np.zeros(width), np.zeros(width), np.full(width, _NEVER)
-    count = 1
-    for step in scores:
-        old_nodes, old_totals, old_blanks = nodes[:count].copy(), totals[:count].copy(), blanks[:count].copy()
-        first_child, next_child = np.full(count, -1), np.full(count, -1)
-        for slot in range(count):
-            node = nodes[slot]
-            if node:
-                above = slots[parents[node]]
-                if above >= 0:
-                    first_child[above], next_child[slot] = slot, first_child[above]
-                    repeat = labels[node] == labels[parents[node]]
-                    endings[slot] = np.logaddexp(endings[slot], old_blanks[above] if repeat else old_totals[above])
-                endings[slot] += step[labels[node]]
-            blanks[slot] = old_totals[slot] + step[-1]
-            totals[slot] = np.logaddexp(blanks[slot], endings[slot])
-        weakest = _weakest(totals, count)
-        for slot in range(old_nodes.size):
-            node = old_nodes[slot]
-            if not old_totals[slot] > (totals[weakest] if count == width else _NEVER):
-                continue
-            for label in range(classes - 1):
-                total = step[label] + (old_blanks[slot] if label == labels[node] else old_totals[slot])
-                if not total > (totals[weakest] if count == width else _NEVER):
-                    # A child that has been pushed out by now, and fails again, loses its own turn.
-                    other = first_child[slot]
-                    while other >= 0:
-                        if labels[old_nodes[other]] == label and slots[old_nodes[other]] < 0:
-                            old_totals[other] = _NEVER
-                        other = next_child[other]
-                    continue
-                child = children.setdefault(node * classes + label, len(slots))
-                if child == len(slots):
-                    parents.append(node)
-                    labels.append(label)
-                    slots.append(-1)
-                if slots[child] >= 0:
-                    continue
-                place = count
-                if count == width:
-                    place, slots[nodes[weakest]] = weakest, -1
-                count = max(count, place + 1)
-                slots[child], nodes[place] = place, child
-                totals[place], blanks[place], endings[place] = total, _NEVER, total
-                weakest = _weakest(totals, count) if count == width else 0
-        for slot in range(1, count):  # Insertion sort, the best first.
-            while slot and totals[slot] > totals[slot - 1]:
-                nodes[slot], nodes[slot - 1] = nodes[slot - 1], nodes[slot]
-                for values in (totals, blanks, endings):
-                    values[slot], values[slot - 1] = values[slot - 1], values[slot]
-                slot -= 1
-        for slot in range(count):
-            slots[nodes[slot]] = slot
-    for slot in range(min(count, len(paths))):
-        node, at = nodes[slot], paths.shape[1]
-        log_probabilities[slot] = totals[slot]
-        while node:
-            at -= 1
-            paths[slot, at], node = labels[node], parents[node]
+def merge(a: Int64s, b: Int64s, a_places: OutInt64s, b_places: OutInt64s) -> int:
+    """Give each key its place in the merged sequence, and return its length. Equal heads share a place."""
+    i = j = count = 0
+    while i < a.size or j < b.size:
+        from_a = j == b.size or (i < a.size and a[i] <= b[j])
+        from_b = i == a.size or (j < b.size and b[j] <= a[i])
+        if from_a:
+            a_places[i] = count
+            i += 1
+        if from_b:
+            b_places[j] = count
+            j += 1
+        count += 1
     return count
 
 
 @kernel
-def pool_violators(rows: OutFloat64s2, segments: OutInt64s2, sums: OutFloat64s, starts: OutInt64s) -> None:
-    """Replace each row by the nearest one that never rises, and number its flat runs. The rest is scratch."""
-    for index in range(len(rows)):
-        row, count = rows[index], 0
-        for at in range(row.size):
-            total, start = row[at], at
-            while count and sums[count - 1] / (start - starts[count - 1]) < total / (at + 1 - start):
-                count -= 1
-                total, start = total + sums[count], starts[count]
-            sums[count], starts[count] = total, start
-            count += 1
-        for segment in range(count):
-            end = starts[segment + 1] if segment + 1 < count else row.size
-            for at in range(starts[segment], end):
-                row[at], segments[index, at] = sums[segment] / (end - starts[segment]), segment
+def edit_distances(
+    a: Int64s, a_splits: Int64s, b: Int64s, b_splits: Int64s, costs: OutInt64s, out: OutInt64s
+) -> None:
+    """The Levenshtein distance of each pair of rows. `costs` is longer than any row of `b`."""
+    for row in range(out.size):
+        source, target = a[a_splits[row] : a_splits[row + 1]], b[b_splits[row] : b_splits[row + 1]]
+        for j in range(target.size + 1):
+            costs[j] = j
+        for i in range(source.size):
+            diagonal, left = i, i + 1
+            for j in range(target.size):
+                above = costs[j + 1]
+                left = min(diagonal + (source[i] != target[j]), min(above, left) + 1)
+                costs[j + 1], diagonal = left, above
+            costs[0] = i + 1
+        out[row] = costs[target.size]
+
+
+@subroutine
+def _beats(row: Any, a: Any, b: Any) -> Any:
+    return row[a] > row[b] or (a < b and not row[a] < row[b])
+
+
+@subroutine
+def _rise(row: Any, heap: Any, hole: Any, top: Any, column: Any) -> None:
+    while hole > top and _beats(row, heap[(hole - 1) // 2], column):
+        heap[hole] = heap[(hole - 1) // 2]
+        hole = (hole - 1) // 2
+    heap[hole] = column
+
+
+@subroutine
+def _sink(row: Any, heap: Any, top: Any, size: Any, column: Any) -> None:
+    """Move the hole at `top` down to a leaf, and let `column` rise from there."""
+    hole = top
+    while 2 * hole + 1 < size:
+        child = 2 * hole + 2
+        if child == size or _beats(row, heap[child], heap[child - 1]):
+            child -= 1
+        heap[hole] = heap[child]
+        hole = child
+    _rise(row, heap, hole, top, column)
+
+
+@kernel
+def top_heaps(values: Float64s, width: int, heaps: OutInt64s2) -> None:
+    """Leave the columns of each row's largest values in a heap, laid out as the C++ library does.
+
+    `heaps` has one column more than are wanted, and no more than `width`.
+    """
+    k = heaps.shape[1] - 1
+    for at in range(len(heaps)):
+        row, heap = values[at * width : (at + 1) * width], heaps[at]
+        for column in range(k + 1):
+            heap[column] = column
+        for parent in range((k - 1) // 2, -1, -1):
+            _sink(row, heap, parent, k + 1, heap[parent])
+        _sink(row, heap, 0, k, heap[k])
+        for column in range(k + 1, width):
+            if row[column] > row[heap[0]]:
+                _sink(row, heap, 0, k - 1, heap[k - 1])
+                _rise(row, heap, k - 1, 0, column)
