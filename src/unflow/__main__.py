@@ -1,0 +1,5 @@
+import sys
+
+from unflow.cli import main
+
+sys.exit(main())

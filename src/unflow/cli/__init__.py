@@ -1,0 +1,51 @@
+"""The `unflow` command.
+
+Each command is a module with a docstring, `add_arguments(parser)` and `run(arguments)`. It imports
+whatever is heavy inside `run`, so that `--help` is quick.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from unflow.cli import serve, tf_serving
+from unflow.errors import Error
+
+_COMMANDS: dict[str, Any] = {"serve": serve, "tf-serving": tf_serving}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"unflow {version('unflow')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="unflow", description="Run and serve TensorFlow models without TensorFlow.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__.partition("\n")[0]
+        module.add_arguments(
+            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        )
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and "unknown" not in arguments:
+        commands.choices[arguments.command].error(f"unknown arguments: {' '.join(unknown)}")
+    arguments.unknown = unknown
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except (Error, OSError, MemoryError) as error:
+        print(f"unflow: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

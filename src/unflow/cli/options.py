@@ -1,0 +1,89 @@
+"""Options that several commands have."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from unflow.errors import Error
+
+
+def _checked(convert: Callable[[str], Any], low: float, high: float, what: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if low <= (value := convert(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+
+    return parse
+
+
+port = _checked(int, 0, 65535, "a port from 0 to 65535")
+count = _checked(int, 0, math.inf, "a whole number of 0 or more")
+positive = _checked(int, 1, math.inf, "a whole number of 1 or more")
+seconds = _checked(float, 1e-6, 1e6, "a positive number of seconds")
+
+
+def tags(text: str) -> tuple[str, ...]:
+    return tuple(tag.strip() for tag in text.split(",") if tag.strip())
+
+
+def add_plugin(parser: Any) -> None:
+    """The command passes `arguments.plugin` to `unflow.plugins.load` before it loads a model."""
+    what = "import this module or .py file first, for its ops; may be repeated"
+    parser.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=what)
+
+
+def add_server(parser: argparse.ArgumentParser) -> None:
+    """What `serve` and `tf-serving` share."""
+    group = parser.add_argument_group("server")
+    add = group.add_argument
+    host = os.environ.get("UNFLOW_HOST") or "127.0.0.1"
+    add("--host", default=host, help="the address to listen on (UNFLOW_HOST, or 127.0.0.1)")
+    add("--token-file", metavar="FILE", help="demand the token in this file (or set UNFLOW_TOKEN)")
+    add("--workers", metavar="N", type=positive, default=1, help="processes that serve (1)")
+    add("--max-queue", metavar="N", type=count, help="requests that may wait for a model (64, more if quick)")
+    add("--max-request-mb", metavar="MIB", type=positive, default=256, help="the largest request (256)")
+    add("--client-timeout", metavar="S", type=seconds, default=20, help="drop a client this slow (20)")
+    add("--drain-timeout", metavar="S", type=seconds, default=30, help="time to finish after SIGTERM (30)")
+    add(
+        "--allow-remote-reload", action="store_true", help="take a config from other machines without a token"
+    )
+    add_plugin(group)
+
+
+def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "host": arguments.host.strip("[]") or "127.0.0.1",
+        "token": _token(arguments.token_file),
+        "workers": arguments.workers,
+        "max_queue": arguments.max_queue,
+        "max_request_bytes": arguments.max_request_mb << 20,
+        "client_timeout": arguments.client_timeout,
+        "drain_timeout": arguments.drain_timeout,
+        "allow_remote_reload": arguments.allow_remote_reload,
+        "plugins": tuple(arguments.plugin),
+    }
+
+
+def read_text(path: str) -> str:
+    from unflow.serving.config_files import reading
+
+    with reading(path) as text:
+        return text
+
+
+def _token(path: str | None) -> str | None:
+    """An empty token is refused: it is more likely a secret that went missing than a wish for none."""
+    text = os.environ.get("UNFLOW_TOKEN") if path is None else read_text(path)
+    if text is None:
+        return None
+    token, source = text.strip(), path or "UNFLOW_TOKEN"
+    if not token:
+        raise Error(f"{source} is empty. Put a token in it, or leave it out to serve without one")
+    if not (token.isascii() and token.isprintable()):
+        raise Error(f"{source} must hold one token, on one line, in ASCII")
+    return token

@@ -1,0 +1,97 @@
+"""Serve a model by PAI-EAS's protocol and TensorFlow Serving's REST and gRPC.
+
+MODEL is a SavedModel, a frozen graph, or a folder of numbered versions, which is watched. It may be an
+s3://, gs:// or oss:// URL.
+"""
+
+import argparse
+import os
+from pathlib import PurePosixPath
+
+from unflow.cli import options
+from unflow.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", metavar="MODEL", nargs="?")
+    what.add_argument("--example", action="store_true", help="serve a small ranking model that is built in")
+    what.add_argument("--config", metavar="FILE", help="serve the models of a TensorFlow Serving config")
+    add = parser.add_argument
+    add("--name", help="the model's name in URLs (that of its folder)")
+    add("--http-port", metavar="PORT", type=options.port, default=8501, help="EAS and REST (8501; 0 is any)")
+    add("--grpc-port", metavar="PORT", type=options.port, help="gRPC, which is off without this")
+    add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
+    add("--warm-up", "--warmup", metavar="FILE", help="a serialized EAS PredictRequest to send first")
+    add("--threads", metavar="N", type=options.positive, help="threads inside one run (the worker's cores)")
+    add("--timeout", metavar="S", type=options.seconds, default=30, help="a request's deadline (30)")
+    add("--max-batch", metavar="ROWS", type=options.positive, help="join requests into batches of this size")
+    add("--batch-wait", metavar="S", type=options.seconds, help="time that a batch waits to fill (0)")
+    add("--cors", action="store_true", help="let any web page call the REST API")
+    add("--tls-cert", metavar="FILE", help="serve by TLS with this PEM certificate")
+    add("--tls-key", metavar="FILE", help="its key, unless the certificate's file holds it")
+    add("--tls-client-ca", metavar="FILE", help="demand a client certificate that this authority signed")
+    options.add_server(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from unflow import example
+    from unflow.serving import config_files, server
+    from unflow.serving.settings import Batching, ModelConfig, Settings, Tls
+
+    _check(arguments)
+    models: tuple[ModelConfig, ...] = ()
+    if not arguments.config:
+        path = config_files.absolute(
+            os.path.expanduser(example.PATH if arguments.example else arguments.model)
+        )
+        models = (ModelConfig(arguments.name or ("example" if arguments.example else _name_of(path)), path),)
+    tls = None
+    if arguments.tls_cert:
+        files = (arguments.tls_cert, arguments.tls_key or arguments.tls_cert)
+        client_ca = arguments.tls_client_ca and options.read_text(arguments.tls_client_ca)
+        tls = Tls(options.read_text(files[0]), options.read_text(files[1]), client_ca)
+    settings = Settings(
+        models=models,
+        config_file=arguments.config,
+        config_poll=1,
+        tags=arguments.tags,
+        eas_warm_up_file=arguments.warm_up,
+        batching=arguments.max_batch and Batching(arguments.max_batch, arguments.batch_wait or 0),
+        http_port=arguments.http_port,
+        grpc_port=arguments.grpc_port,
+        http_tls=tls,
+        grpc_tls=tls,
+        cors=arguments.cors,
+        op_threads=arguments.threads,
+        http_timeout=arguments.timeout,
+        grpc_timeout=arguments.timeout,
+        sample=example.REQUEST if arguments.example else None,
+        **options.server_settings(arguments),
+    )
+    server.serve(settings)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.model == "":
+        raise Error("MODEL is empty")
+    if arguments.config and (arguments.name or arguments.warm_up):
+        raise Error("--name and --warm-up are for one model, not for --config")
+    if arguments.name and "/" in arguments.name:
+        raise Error(f"--name cannot hold a slash, as {arguments.name!r} does")
+    if (arguments.tls_key or arguments.tls_client_ca) and not arguments.tls_cert:
+        raise Error("--tls-key and --tls-client-ca need --tls-cert")
+    if arguments.batch_wait and not arguments.max_batch:
+        raise Error("--batch-wait needs --max-batch")
+    if arguments.http_port and arguments.http_port == arguments.grpc_port:
+        raise Error("--http-port and --grpc-port must differ")
+
+
+def _name_of(path: str) -> str:
+    """`ranker` for ranker, ranker/7, ranker/7/saved_model.pb and ranker.pb."""
+    place = PurePosixPath(path)
+    if place.stem == "saved_model" and place.suffix:
+        place = place.parent
+    if place.name.isdigit():
+        place = place.parent
+    return (place.stem if place.suffix in (".pb", ".pbtxt", ".meta") else place.name) or "model"

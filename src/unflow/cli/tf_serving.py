@@ -1,0 +1,173 @@
+"""Serve with the flags and files of tensorflow_model_server.
+
+Unlike it, this listens on loopback unless --host or UNFLOW_HOST says otherwise.
+"""
+
+import argparse
+import re
+import sys
+from typing import Any
+
+from unflow.cli import options
+from unflow.errors import Error
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
+    return text.lower() in ("true", "1")
+
+
+# Name: type, default, meaning.
+_FLAGS: dict[str, tuple[Any, Any, str]] = {
+    "port": (options.port, 8500, "gRPC's port"),
+    "grpc_socket_path": (str, "", "also serve gRPC on this Unix socket"),
+    "rest_api_port": (options.port, 0, "the port of REST and EAS; 0 is off"),
+    "model_name": (str, "default", "the one model's name"),
+    "model_base_path": (str, "", "its folder of versions"),
+    "model_config_file": (str, "", "a list of models, instead of those two"),
+    "model_config_file_poll_wait_seconds": (int, 0, "how often to read it again; 0 is never"),
+    "file_system_poll_wait_seconds": (int, 1, "how often to look for versions; 0 is once"),
+    "allow_version_labels_for_unavailable_models": (_boolean, False, "let a new label precede its version"),
+    "max_num_load_retries": (int, 5, "attempts after a failed load; negative is without end"),
+    "load_retry_interval_micros": (int, 60_000_000, "the pause between them"),
+    "saved_model_tags": (options.tags, "serve", "the meta graph's tags"),
+    "enable_batching": (_boolean, False, "join requests into batches"),
+    "batching_parameters_file": (str, "", "how"),
+    "enable_per_model_batching_parameters": (_boolean, False, "use each version's batching_params.pbtxt"),
+    "enable_model_warmup": (_boolean, True, "replay each version's warm-up file"),
+    "num_request_iterations_for_warmup": (options.count, 0, "runs of each of its records; 0 is one"),
+    "monitoring_config_file": (str, "", "switches Prometheus metrics on"),
+    "ssl_config_file": (str, "", "TLS, for all protocols"),
+    "rest_api_timeout_in_ms": (int, 30_000, "the deadline of a REST or EAS request"),
+    "rest_api_enable_cors_support": (_boolean, False, "let any web page call the REST API"),
+    "rest_api_num_threads": (options.count, 0, "requests that one model runs at once; 0 is 4 a core"),
+    "grpc_max_threads": (options.count, 0, "the same; the larger of the two counts"),
+    "grpc_channel_arguments": (str, "", "key=value,... for gRPC"),
+    "enable_serialization_as_tensor_content": (_boolean, False, "gRPC replies use tensor_content"),
+    "enable_signature_method_name_check": (_boolean, False, "a signature's method must fit the call"),
+    "tensorflow_intra_op_parallelism": (int, 0, "threads inside one run; 0 is the worker's cores"),
+    "tensorflow_inter_op_parallelism": (int, 0, "has no effect: a run's ops follow each other"),
+    "tensorflow_session_parallelism": (int, 0, "stands for both"),
+    "version": (_boolean, False, "print the version and exit"),
+    "use_alts_credentials": (_boolean, False, "is refused"),
+    "rest_api_plaintext": (_boolean, False, "unflow's own: keep --ssl_config_file to gRPC"),
+    "grpc_timeout_in_ms": (options.positive, 600_000, "unflow's own: the latest deadline of a gRPC request"),
+}
+_IGNORED: dict[str, Any] = {
+    "num_load_threads": int,
+    "num_unload_threads": int,
+    "flush_filesystem_caches": _boolean,
+    "remove_unused_fields_from_bundle_metagraph": _boolean,
+    "tensorflow_session_config_file": str,
+    "thread_pool_factory_config_file": str,
+    "platform_config_file": str,
+    "per_process_gpu_memory_fraction": float,
+    "skip_initialize_tpu": _boolean,
+    "mixed_precision": str,
+    "xla_cpu_compilation_enabled": _boolean,
+    "xla_gpu_compilation_enabled": _boolean,
+    "prefer_tflite_model": _boolean,
+    "num_tflite_pools": int,
+    "num_tflite_interpreters_per_pool": int,
+    "enable_profiler": _boolean,
+    "enable_grpc_healthcheck_service": _boolean,
+}
+_MISSED_IF_IGNORED = ("platform_config_file", "tensorflow_session_config_file", "prefer_tflite_model")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model_base_path=FOLDER [--flag=value ...]"
+    parser.epilog = f"Taken and ignored: {', '.join(_IGNORED)}."
+    ignored = {name: (kind, None, "") for name, kind in _IGNORED.items()}
+    for name, (kind, default, meaning) in (_FLAGS | ignored).items():
+        shown = f"{meaning} ({default})" if default else meaning or argparse.SUPPRESS
+        bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is _boolean else {}
+        metavar = "BOOL" if bare else "TEXT" if kind in (str, options.tags) else "N"
+        parser.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=shown, **bare)
+    options.add_server(parser)
+    parser.set_defaults(unknown=[])
+
+
+def run(flags: argparse.Namespace) -> None:
+    if flags.version:
+        from importlib.metadata import version
+
+        print(f"TensorFlow ModelServer: {version('unflow')} (unflow)\nTensorFlow Library: none")
+        return
+    _check(flags)
+    from unflow.serving import config_files, server
+    from unflow.serving.settings import Batching, ModelConfig, Settings
+
+    batching = Batching() if flags.enable_batching else None
+    if flags.batching_parameters_file:
+        batching = config_files.read_batching(flags.batching_parameters_file)
+    tls = config_files.read_tls(flags.ssl_config_file) if flags.ssl_config_file else None
+    monitoring = flags.monitoring_config_file
+    threads = flags.tensorflow_intra_op_parallelism or flags.tensorflow_session_parallelism
+    settings = Settings(
+        models=(ModelConfig(flags.model_name, config_files.absolute(flags.model_base_path)),),
+        config_file=flags.model_config_file or None,
+        config_poll=flags.model_config_file_poll_wait_seconds,
+        version_poll=max(0, flags.file_system_poll_wait_seconds),
+        wait_for_models=True,
+        load_retries=flags.max_num_load_retries,
+        load_retry_pause=flags.load_retry_interval_micros / 1e6,
+        allow_early_labels=flags.allow_version_labels_for_unavailable_models,
+        tags=flags.saved_model_tags,
+        warm_up=flags.enable_model_warmup,
+        warm_up_repeats=flags.num_request_iterations_for_warmup or 1,
+        batching=batching,
+        per_model_batching=flags.enable_per_model_batching_parameters,
+        http_port=flags.rest_api_port if flags.rest_api_port not in (0, flags.port) else None,
+        grpc_port=flags.port or None,
+        grpc_socket=flags.grpc_socket_path or None,
+        grpc_options=_grpc_options(flags.grpc_channel_arguments),
+        http_tls=None if flags.rest_api_plaintext else tls,
+        grpc_tls=tls,
+        cors=flags.rest_api_enable_cors_support,
+        metrics_path=config_files.read_metrics_path(monitoring) if monitoring else None,
+        reply_with_tensor_content=flags.enable_serialization_as_tensor_content,
+        check_method_names=flags.enable_signature_method_name_check,
+        op_threads=max(1, threads) if threads else None,
+        request_threads=max(flags.rest_api_num_threads, flags.grpc_max_threads) or None,
+        http_timeout=flags.rest_api_timeout_in_ms / 1000 if flags.rest_api_timeout_in_ms > 0 else _A_DAY,
+        grpc_timeout=flags.grpc_timeout_in_ms / 1000,
+        **options.server_settings(flags),
+    )
+    server.serve(settings)
+
+
+_A_DAY = 86_400
+
+
+def _check(flags: argparse.Namespace) -> None:
+    if flags.use_alts_credentials:
+        raise Error("--use_alts_credentials is not supported; use --ssl_config_file")
+    if not flags.model_base_path and not flags.model_config_file:
+        raise Error("give --model_base_path or --model_config_file")
+    if not flags.port and not flags.grpc_socket_path:
+        raise Error("--port=0 needs --grpc_socket_path")
+    if flags.batching_parameters_file and not flags.enable_batching:
+        raise Error("--batching_parameters_file needs --enable_batching")
+    intra, inter = flags.tensorflow_intra_op_parallelism, flags.tensorflow_inter_op_parallelism
+    if flags.tensorflow_session_parallelism and intra and inter:
+        raise Error("give --tensorflow_session_parallelism or the two op parallelisms, not all three")
+    # Without its value, which may be a secret.
+    warnings = [
+        f"unknown argument {each.partition('=')[0]}" for each in flags.unknown if each.startswith("-")
+    ]
+    if any(not each.startswith("-") for each in flags.unknown):
+        warnings.append("an argument that is not a flag is ignored")
+    warnings += [f"--{name} is ignored" for name in _MISSED_IF_IGNORED if getattr(flags, name)]
+    if flags.rest_api_port and flags.rest_api_port == flags.port:
+        warnings.append("--rest_api_port is the same as --port, so REST is off")
+    for warning in warnings:
+        print(f"unflow: warning: {warning}", file=sys.stderr)
+
+
+def _grpc_options(text: str) -> tuple[tuple[str, int | str], ...]:
+    pairs = [each.partition("=") for each in text.split(",") if each]
+    if not all(key and sign for key, sign, _ in pairs):
+        raise Error(f"--grpc_channel_arguments must be key=value,..., unlike {text!r}")
+    return tuple((key, int(value) if re.fullmatch("-?[0-9]+", value) else value) for key, _, value in pairs)

@@ -1,0 +1,51 @@
+"""The token, in the forms that clients send it, and TLS."""
+
+import base64
+import hashlib
+import hmac
+import ssl
+import tempfile
+
+from unflow.errors import Error
+from unflow.serving.settings import Tls
+
+
+def refusal() -> Error:
+    return Error("the Authorization is missing or wrong", code="UNAUTHENTICATED")
+
+
+def check_token(token: str, authorization: bytes) -> None:
+    """The token as it is, or after `Bearer`."""
+    if authorization[:7].lower() == b"bearer ":
+        authorization = authorization[7:].lstrip()
+    if not hmac.compare_digest(authorization, token.encode()):
+        raise refusal()
+
+
+def check_signature(token: str, authorization: bytes, parts: list[bytes]) -> None:
+    """PAI-EAS's signed form. The date among its parts is not judged: two SDKs call local time GMT."""
+    signature = base64.b64encode(hmac.digest(token.encode(), b"\n".join(parts), "sha1"))
+    if not hmac.compare_digest(authorization, b"EAS " + signature):
+        raise refusal()
+
+
+def check_digest(claimed: bytes, body: bytes) -> None:
+    """The Java SDK drops the digest's leading zeros."""
+    if claimed.lower().zfill(32) != hashlib.md5(body, usedforsecurity=False).hexdigest().encode():
+        raise Error("the body does not have the Content-MD5 that was signed", code="UNAUTHENTICATED")
+
+
+def ssl_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        with tempfile.NamedTemporaryFile("w") as file:  # The ssl module reads a key from a file only.
+            file.write(f"{tls.key}\n{tls.certificate}\n")
+            file.flush()
+            context.load_cert_chain(file.name, password="")
+        if tls.client_ca is not None:
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(cadata=tls.client_ca)
+    except (ssl.SSLError, ValueError, TypeError) as error:
+        need = "TLS needs PEM certificates and the matching key, without a password"
+        raise Error(f"{need}: {error}") from None
+    return context

@@ -1,0 +1,194 @@
+"""Joins requests along their first axis and runs them as one.
+
+Only requests of the same shape are joined, and a batch that fails is run again request by request, so an
+answer never depends on its neighbours. What cannot be joined runs alone.
+"""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from unflow.errors import Error
+from unflow.serving import metrics
+from unflow.serving.calls import Call
+from unflow.serving.scheduler import Lane, too_late
+from unflow.serving.servable import Servable, Tensors
+from unflow.serving.settings import Batching
+
+
+@dataclass(slots=True)
+class _Member:
+    inputs: Tensors
+    rows: int
+    expiry: float
+    arrival: float
+    outputs: asyncio.Future[Tensors | None]
+    """None if it has to run alone."""
+
+
+@dataclass(eq=False)
+class _Batch:
+    key: Hashable
+    api: str
+    signature: str
+    outputs: tuple[str, ...] | None
+    members: list[_Member] = field(default_factory=list)
+    rows: int = 0
+    due: bool = False
+
+
+class Batcher:
+    """One version's batches. Everything but `_run_joined` runs on the event loop."""
+
+    def __init__(self, servable: Servable, config: Batching, lane: Lane) -> None:
+        self._servable, self._config, self._lane = servable, config, lane
+        self._loop = asyncio.get_running_loop()
+        self._free_threads = config.threads or servable.settings.cores
+        self._waiting: list[_Batch] = []
+        self._open: dict[Hashable, _Batch] = {}
+        self._unjoinable: set[tuple[str, tuple[str, ...] | None]] = set()
+        self.requests = 0
+        """How many are in a batch now."""
+
+    async def run(self, api: str, call: Call[Any], expiry: float) -> Tensors:
+        sizes = {array.shape[0] if array.ndim else 0 for array in call.inputs.values()}
+        rows, limit = sizes.pop() if len(sizes) == 1 else 0, self._config.max_rows
+        if rows and (rows <= limit or self._config.split) and self._can_join(call):
+            pieces = [
+                self._join(api, call, start, min(limit, rows - start), expiry)
+                for start in range(0, rows, limit)
+            ]
+            self.requests += 1
+            try:
+                parts = [outputs for piece in pieces if (outputs := await piece) is not None]
+            finally:
+                self.requests -= 1
+                for piece in pieces:
+                    piece.cancel()
+            if len(parts) == len(pieces) and (whole := _concatenate(parts)) is not None:
+                return whole
+        if monotonic() > expiry:
+            raise too_late()
+        alone = partial(self._run_alone, api, call, rows)
+        return await self._lane.run(alone, expiry)
+
+    def _can_join(self, call: Call[Any]) -> bool:
+        if len(self._waiting) >= self._config.max_waiting_batches + self._free_threads:
+            batch = self._open.get(_key(call))
+            if batch is None and self._free_threads:
+                return False  # Many shapes are waiting for their time, but the model is not busy.
+            if batch is None:
+                raise Error("the model's batch queue is full; try again later", code="RESOURCE_EXHAUSTED")
+        return (call.signature, call.outputs) not in self._unjoinable
+
+    def _join(
+        self, api: str, call: Call[Any], start: int, rows: int, expiry: float
+    ) -> asyncio.Future[Tensors | None]:
+        key, now = _key(call), monotonic()
+        batch = self._open.get(key)
+        if batch and batch.rows + rows > self._config.max_rows:
+            self._close(batch)
+            batch = None
+        if batch is None:
+            batch = self._open[key] = _Batch(key, api, call.signature, call.outputs)
+            self._waiting.append(batch)
+            self._loop.call_later(self._config.wait, self._make_due, batch)
+        if now + 2 * self._config.wait > expiry:
+            self._loop.call_later((expiry - now) / 2, self._make_due, batch)
+        inputs = {name: array[start : start + rows] for name, array in call.inputs.items()}
+        member = _Member(inputs, rows, expiry, now, self._loop.create_future())
+        batch.members.append(member)
+        batch.rows += rows
+        timer = self._loop.call_later(expiry - now, _settle, member, None)
+        member.outputs.add_done_callback(lambda _: timer.cancel())
+        if batch.rows == self._config.max_rows:
+            self._close(batch)
+        return member.outputs
+
+    def _close(self, batch: _Batch) -> None:
+        del self._open[batch.key]
+        self._make_due(batch)
+
+    def _make_due(self, batch: _Batch) -> None:
+        batch.due = True
+        self._start_batches()
+
+    def _start_batches(self) -> None:
+        while self._free_threads and (batch := next((each for each in self._waiting if each.due), None)):
+            self._waiting.remove(batch)
+            if self._open.get(batch.key) is batch:
+                del self._open[batch.key]
+            members, batch.members = [each for each in batch.members if not each.outputs.done()], []
+            if not members:
+                continue
+            now, expiry = monotonic(), min(member.expiry for member in members)
+            if len(members) > 1:  # If one of them never ends, the others have time left to run alone.
+                expiry = (now + expiry) / 2
+            for member in members:
+                metrics.queuing_latency.add((self._config.name,), (now - member.arrival) * 1e6)
+            self._free_threads -= 1
+            running = self._lane.run(partial(self._run_joined, batch, members), expiry)
+            running.add_done_callback(partial(self._finish, members))
+
+    def _finish(self, members: list[_Member], running: asyncio.Future[list[Tensors] | None]) -> None:
+        parts = None if running.exception() else running.result()
+        for index, member in enumerate(members):
+            _settle(member, parts[index] if parts else None)
+        self._free_threads += 1
+        self._start_batches()
+
+    def _run_joined(self, batch: _Batch, members: list[_Member]) -> list[Tensors] | None:
+        rows = sum(member.rows for member in members)
+        inputs, size = self._pad([member.inputs for member in members], rows)
+        metrics.input_batch_size.add((), rows)
+        metrics.processed_batch_size.add((), size)
+        outputs = self._servable.run(batch.api, inputs, batch.signature, batch.outputs)
+        if any(getattr(array, "shape", ())[:1] != (size,) for array in outputs.values()):
+            self._unjoinable.add((batch.signature, batch.outputs))
+            return None
+        edges = accumulate((member.rows for member in members), initial=0)
+        return [{name: array[start:end] for name, array in outputs.items()} for start, end in pairwise(edges)]
+
+    def _run_alone(self, api: str, call: Call[Any], rows: int) -> Tensors:
+        inputs, size = call.inputs, rows
+        if 0 < rows <= self._config.max_rows and (call.signature, call.outputs) not in self._unjoinable:
+            inputs, size = self._pad([inputs], rows)
+        outputs = self._servable.run(api, inputs, call.signature, call.outputs)
+        if size == rows:
+            return outputs
+        if any(getattr(array, "shape", ())[:1] != (size,) for array in outputs.values()):
+            return self._servable.run(api, call.inputs, call.signature, call.outputs)
+        return {name: array[:rows] for name, array in outputs.items()}
+
+    def _pad(self, parts: list[Tensors], rows: int) -> tuple[Tensors, int]:
+        """The parts as one, filled up to an allowed size with copies of a row, and that size."""
+        allowed = self._config.allowed_sizes
+        size = allowed[bisect_left(allowed, rows)] if allowed else rows
+        if size > rows:
+            parts = [*parts, {name: array[:1].repeat(size - rows, 0) for name, array in parts[-1].items()}]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, size
+
+
+def _key(call: Call[Any]) -> Hashable:
+    shapes = frozenset((name, array.dtype, array.shape[1:]) for name, array in call.inputs.items())
+    return call.signature, call.outputs, shapes
+
+
+def _settle(member: _Member, outputs: Tensors | None) -> None:
+    if not member.outputs.done():
+        member.outputs.set_result(outputs)
+
+
+def _concatenate(parts: list[Tensors]) -> Tensors | None:
+    if len(parts) == 1:
+        return parts[0]
+    if any(len({part[name].shape[1:] for part in parts}) > 1 for name in parts[0]):
+        return None
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,76 @@
+"""What the three protocols share: admitting a request, running it, and counting it."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol, TypeVar
+
+from unflow.errors import Error
+from unflow.serving import metrics
+from unflow.serving.batching import Batcher
+from unflow.serving.calls import Call
+from unflow.serving.catalog import Catalog
+from unflow.serving.scheduler import Lane
+from unflow.serving.servable import Servable
+from unflow.serving.settings import MIB, ModelConfig
+
+T = TypeVar("T")
+
+
+class Control(Protocol):
+    """What concerns the whole server. Both calls may block."""
+
+    def reload(self, models: tuple[ModelConfig, ...]) -> None: ...
+
+    def metrics(self) -> metrics.Snapshot: ...
+
+
+class Core:
+    """Used on the event loop only."""
+
+    def __init__(self, catalog: Catalog, control: Control) -> None:
+        self.settings, self.catalog, self.control = catalog.settings, catalog, control
+        self.draining = False
+        self.free_bytes = max(4 * self.settings.max_request_bytes, 256 * MIB)
+        """What is left for the bodies of all requests that are being read, or waiting, or running."""
+        self._lanes: dict[str, Lane] = {}
+
+    def hold(self, size: int) -> None:
+        """Take from `free_bytes`. The caller gives it back, also when this refuses."""
+        self.free_bytes -= size
+        if self.free_bytes < 0:
+            raise Error(
+                "the server holds too many large requests; try again later", code="RESOURCE_EXHAUSTED"
+            )
+
+    def admit(self, servable: Servable) -> Lane:
+        """The model's lane, if it has room."""
+        lane = self._lanes.get(servable.name)
+        if lane is None:
+            cores, threads = self.settings.cores, self.settings.request_threads
+            lane = self._lanes[servable.name] = Lane(cores, threads or 4 * cores, self.settings.max_queue)
+        lane.check_room(servable.batcher.requests if servable.batcher else 0)
+        return lane
+
+    async def infer(self, servable: Servable, api: str, decode: Callable[[], Call[T]], expiry: float) -> T:
+        """Decode, run and encode a request, all off the event loop."""
+        lane = self.admit(servable)
+        lane.requests += 1
+        servable.requests += 1
+        try:
+            if servable.batching is None:
+                return await lane.run(lambda: decode().run(servable, api), expiry)
+            if servable.batcher is None:
+                servable.batcher = Batcher(servable, servable.batching, lane)
+            call = await lane.run(decode, expiry)
+            outputs = await servable.batcher.run(api, call, expiry)
+            return await lane.run(lambda: call.reply(outputs), expiry)
+        finally:
+            lane.requests -= 1
+            servable.requests -= 1
+
+    def count(self, name: str, api: str, entrypoint: str, started: float, code: str = "OK") -> None:
+        if code != "OK":
+            # Without the name of an unknown model, or any client could add series without end.
+            metrics.request_count.add((name if name in self.catalog else "", code))
+        else:
+            metrics.request_latency.add((name, api, entrypoint), (monotonic() - started) * 1e6)

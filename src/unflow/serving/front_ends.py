@@ -1,0 +1,98 @@
+"""One process's HTTP and gRPC servers, from their start until they have drained."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from unflow.errors import Error
+from unflow.serving import eas, metrics, rest, web
+from unflow.serving.catalog import Catalog
+from unflow.serving.core import Control, Core
+from unflow.serving.logs import log
+
+_PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
+
+
+@dataclass(frozen=True)
+class Ports:
+    http: socket.socket | None
+    grpc: int | None
+    grpc_socket: str | None
+
+
+def _application(core: Core) -> Any:
+    async def application(
+        scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        path, request = scope["path"], web.Request(core, scope, receive)
+        handle = (
+            eas.handle
+            if path.startswith(eas.PREFIX)
+            else rest.handle
+            if path.startswith(rest.PREFIX)
+            else _other
+        )
+        try:
+            status, headers, body = await handle(core, request)
+        finally:
+            core.free_bytes += request.held
+        length = (b"content-length", b"%d" % len(body))
+        await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
+        await send({"type": "http.response.body", "body": body})
+
+    return application
+
+
+async def _other(core: Core, request: web.Request) -> web.Reply:
+    path = request.scope["path"]
+    if path == core.settings.metrics_path:
+        try:
+            request.check_token()
+            text = await asyncio.to_thread(lambda: metrics.render(core.control.metrics()))
+        except Error as error:
+            return rest.STATUS.get(error.code, 500), web.TEXT, f"{error}\n".encode()
+        return 200, _PROMETHEUS, text.encode(errors="replace")
+    if path == "/readyz" and (core.draining or not core.catalog.ready):
+        return 503, web.TEXT, b"stopping\n" if core.draining else b"a model has no version yet\n"
+    if path in ("/healthz", "/readyz"):
+        return 200, web.TEXT, b"ok\n"
+    return 404, web.TEXT, b"The paths are /api/predict/NAME, /v1/models, /healthz and /readyz.\n"
+
+
+def run(catalog: Catalog, control: Control, ports: Ports, on_open: Callable[[], None]) -> None:
+    """Serve until SIGTERM or SIGINT, and then finish the requests that were accepted."""
+    uvloop.new_event_loop().run_until_complete(_serve(Core(catalog, control), ports, on_open))
+
+
+async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
+    settings, stop = core.settings, asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    http = grpc = None
+    endings: list[Awaitable[None]] = []
+    if ports.grpc is not None or ports.grpc_socket:
+        from unflow.serving import grpc_api
+
+        grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
+        await grpc.start()
+    if ports.http:
+        http = web.Server(_application(core), settings)
+        ports.http.listen(web.BACKLOG)
+        endings.append(asyncio.create_task(http.serve([ports.http])))
+    on_open()
+    await stop.wait()
+    if settings.workers == 1:
+        log.info("stopping")
+    core.draining = True
+    if http:
+        http.should_exit = True
+    if grpc:
+        endings.append(grpc.stop(settings.drain_timeout))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*endings), settings.drain_timeout + 1)

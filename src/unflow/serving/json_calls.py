@@ -1,0 +1,205 @@
+"""The bodies of TensorFlow Serving's REST requests as calls of a model."""
+
+import threading
+from typing import Any
+
+import orjson
+
+from unflow import proto
+from unflow.errors import InputError
+from unflow.proto import serving as pb
+from unflow.serving import calls, json_numbers, json_tensors
+from unflow.serving.calls import Call
+from unflow.serving.json_tensors import Block, dump, dump_rows, float_text, is_b64
+from unflow.serving.proto_tensors import not_dense
+from unflow.serving.servable import Servable, Tensors
+from unflow.signatures import Signature
+
+_LARGE_BODY = 256 << 10
+
+
+class _LargeParser:
+    """Numba takes a while to start, so large bodies go the usual way until it has."""
+
+    ready = False
+    _starting = threading.Lock()
+
+    @classmethod
+    def start(cls) -> None:
+        if cls._starting.acquire(blocking=False):
+            threading.Thread(target=cls._prepare, daemon=True).start()
+
+    @classmethod
+    def _prepare(cls) -> None:
+        json_numbers.parse(b"[]")
+        cls.ready = True
+
+
+def _parse_numbers(body: bytes) -> Any:
+    if not _LargeParser.ready:
+        _LargeParser.start()
+        return None
+    try:
+        return json_numbers.parse(body)
+    except (ValueError, RecursionError):  # The usual way says what is wrong, and where.
+        return None
+
+
+def _request(document: Any) -> tuple[dict[str, Any], str]:
+    if type(document) is not dict:
+        raise InputError("the body must be a JSON object")
+    name = document.get("signature_name", "")
+    if type(name) is not str:
+        raise InputError("'signature_name' must be a string")
+    return document, name
+
+
+def predict(servable: Servable, body: bytes) -> Call[bytes]:
+    document = _parse_numbers(body) if len(body) >= _LARGE_BODY else None
+    request, name = _request(document or json_tensors.parse(body))
+    signature = servable.signature(name)
+    calls.check_method(servable, signature, calls.PREDICT, calls.CLASSIFY, calls.REGRESS)
+    if ("instances" in request) == ("inputs" in request):
+        raise InputError("the request needs exactly one of 'instances' and 'inputs'")
+    if not signature.inputs:
+        raise InputError(f"signature {signature.name!r} has no inputs; call it by gRPC")
+    by_rows = "instances" in request
+    values = _from_rows(request["instances"], signature) if by_rows else _from_columns(request, signature)
+    inputs = {}
+    for key, spec in signature.inputs.items():
+        dtype = spec.dtype
+        if spec.layout != "dense":
+            raise not_dense("input", key, spec)
+        if dtype is None:
+            raise InputError(f"the model does not say which type input {key!r} has")
+        try:
+            inputs[key] = json_tensors.to_array(values[key], dtype)
+        except InputError as error:
+            raise InputError(f"input {key!r}: {error}", code=None if by_rows else error.code) from None
+
+    def reply(outputs: Tensors) -> bytes:
+        for key, spec in signature.outputs.items():
+            if spec.layout != "dense":
+                raise not_dense("output", key, spec)
+        return _as_rows(outputs) if by_rows else _as_columns(outputs)
+
+    return Call(signature.name, inputs, None, reply)
+
+
+def _is_named(value: Any) -> bool:
+    return type(value) is dict and not is_b64(value)
+
+
+def _from_rows(instances: Any, signature: Signature) -> dict[str, Any]:
+    names = signature.inputs.keys()
+    if type(instances) not in (list, Block) or not instances:
+        raise InputError("'instances' must be a list that is not empty")
+    if type(instances) is Block or not _is_named(instances[0]):
+        if len(names) > 1:
+            raise InputError(f"each instance must be an object with the inputs {sorted(names)}")
+        return dict.fromkeys(names, instances)
+    for number, instance in enumerate(instances):
+        if type(instance) is not dict:
+            raise InputError(f"instance {number} must be an object, as the first is")
+        if instance.keys() != names:
+            raise InputError(f"instance {number}: {_mismatch(instance, signature)}")
+    return {name: [instance[name] for instance in instances] for name in names}
+
+
+def _from_columns(request: dict[str, Any], signature: Signature) -> dict[str, Any]:
+    inputs, names = request["inputs"], signature.inputs.keys()
+    if not _is_named(inputs):
+        if len(names) > 1:
+            raise InputError(f"'inputs' must be an object with the inputs {sorted(names)}")
+        return dict.fromkeys(names, inputs)
+    if not names <= inputs.keys():
+        raise InputError(_mismatch(inputs, signature))
+    return inputs
+
+
+def _mismatch(given: dict[str, Any], signature: Signature) -> str:
+    problems = [
+        f"missing input {name!r} ({spec})" for name, spec in signature.inputs.items() if name not in given
+    ]
+    if unknown := [name for name in given if name not in signature.inputs]:
+        problems.append(f"unknown input {', '.join(map(repr, unknown[:10]))}")
+        problems.append(f"the inputs are {', '.join(map(repr, sorted(signature.inputs)))}")
+    return "; ".join(problems)
+
+
+def _as_columns(outputs: Tensors) -> bytes:
+    texts = [dump(array, name.endswith("_bytes")) for name, array in outputs.items()]
+    return b'{"outputs": %s}\n' % (texts[0] if len(texts) == 1 else _object_of(outputs) % tuple(texts))
+
+
+def _as_rows(outputs: Tensors) -> bytes:
+    sizes = {array.shape[:1] for array in outputs.values()}
+    if () in sizes or len(sizes) > 1:
+        shapes = {name: list(array.shape) for name, array in outputs.items()}
+        raise InputError(f"the outputs {shapes} cannot be split into rows; send 'inputs', not 'instances'")
+    if len(outputs) == 1:
+        [(name, array)] = outputs.items()
+        return b'{"predictions": %s}\n' % dump(array, name.endswith("_bytes"))
+    columns = [dump_rows(array, name.endswith("_bytes")) for name, array in outputs.items()]
+    return b'{"predictions": [%s]}\n' % b", ".join(map(_object_of(outputs).__mod__, zip(*columns)))
+
+
+def _object_of(outputs: Tensors) -> bytes:
+    """A template with a %s for each."""
+    return b"{%s}" % b", ".join(orjson.dumps(name).replace(b"%", b"%%") + b": %s" for name in outputs)
+
+
+def classify(servable: Servable, body: bytes) -> Call[bytes]:
+    call = calls.classify(servable, *_examples(body))
+
+    def reply(outputs: Tensors) -> bytes:
+        rows = (
+            ", ".join(f"[{orjson.dumps(c.label).decode()}, {float_text(c.score)}]" for c in row.classes)
+            for row in call.reply(outputs).classifications
+        )
+        return b'{"results": [%s]}\n' % ", ".join(f"[{row}]" for row in rows).encode()
+
+    return Call(call.signature, call.inputs, call.outputs, reply)
+
+
+def regress(servable: Servable, body: bytes) -> Call[bytes]:
+    call = calls.regress(servable, *_examples(body))
+
+    def reply(outputs: Tensors) -> bytes:
+        texts = (float_text(each.value) for each in call.reply(outputs).regressions)
+        return b'{"results": [%s]}\n' % ", ".join(texts).encode()
+
+    return Call(call.signature, call.inputs, call.outputs, reply)
+
+
+def _examples(body: bytes) -> tuple[str, pb.Input]:
+    request, name = _request(json_tensors.parse(body))
+    examples = request.get("examples")
+    if type(examples) is not list or not examples:
+        raise InputError("'examples' must be a list that is not empty")
+    given = pb.Input()
+    _fill(given.example_list_with_context.context, request.get("context", {}), "the context")
+    for number, example in enumerate(examples):
+        _fill(given.example_list_with_context.examples.add(), example, f"example {number}")
+    return name, given
+
+
+def _fill(example: proto.Example, features: Any, where: str) -> None:
+    """A feature's type is that of its JSON: 2 is an integer and 2.0 a float."""
+    if type(features) is not dict:
+        raise InputError(f"{where} must be an object")
+    for name, value in features.items():
+        values = value if type(value) is list else [value]
+        kinds = set(map(type, values))
+        try:
+            feature = example.features.feature[name]
+            if kinds == {float}:
+                feature.float_list.value.extend(values)
+            elif kinds and kinds <= {int, bool}:
+                feature.int64_list.value.extend(map(int, values))
+            elif kinds and kinds <= {str, dict}:
+                feature.bytes_list.value.extend(map(json_tensors.to_bytes, values))
+            elif kinds:
+                raise InputError("its values must be all integers, all floats or all strings, in a flat list")
+        except (InputError, ValueError) as error:
+            raise InputError(f"feature {name!r} of {where}: {error}") from None

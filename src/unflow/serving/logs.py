@@ -1,0 +1,42 @@
+"""The server's log, which holds no token and no request data."""
+
+import contextlib
+import logging
+import traceback
+from collections.abc import Iterator
+
+from unflow.errors import Error
+
+log = logging.getLogger("unflow")
+
+
+def configure() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    log.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """Log afterwards, and only if nothing is raised: a start that fails says why once."""
+    records: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return False
+
+    log.addFilter(hold)
+    yield
+    log.removeFilter(hold)
+    for record in records:
+        log.handle(record)
+
+
+def as_error(exception: BaseException) -> Error:
+    """What a client is told. A fault of ours is logged, without its message, which may quote a request."""
+    if isinstance(exception, Error):
+        return exception
+    if isinstance(exception, MemoryError):
+        return Error("there is not enough memory for this", code="RESOURCE_EXHAUSTED")
+    kind = type(exception).__name__
+    log.error("unexpected %s at\n%s", kind, "".join(traceback.format_tb(exception.__traceback__)).rstrip())
+    return Error(f"unexpected {kind}: {exception}", code="INTERNAL")

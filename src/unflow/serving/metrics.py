@@ -1,0 +1,104 @@
+"""This process's counters and histograms, and Prometheus's text format.
+
+prometheus_client cannot be used: it would add `_total` to TensorFlow Serving's names.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import TypeAlias
+
+Labels: TypeAlias = tuple[str, ...]
+Snapshot: TypeAlias = dict[tuple[str, Labels], list[float]]
+"""By metric and labels: the count in each bucket, if it has buckets, and then the sum."""
+
+_METRICS: dict[str, "Metric"] = {}
+
+
+class Metric:
+    """A histogram with the given upper bounds, or without any a counter."""
+
+    def __init__(self, name: str, labels: Labels = (), bounds: Iterable[float] = ()) -> None:
+        self.name, self.labels, self.bounds = f":tensorflow:{name}", labels, list(bounds)
+        self.series: dict[Labels, list[float]] = {}
+        _METRICS[self.name] = self
+
+    def add(self, labels: Labels = (), value: float = 1) -> None:
+        """Needs no lock: the interpreter does not change threads inside a `+=` of numbers."""
+        bounds, cells = self.bounds, self.series.get(labels)
+        if cells is None:
+            cells = self.series.setdefault(labels, [0] * (len(bounds) + 2 if bounds else 1))
+        cells[-1] += value
+        if bounds:
+            cells[bisect_left(bounds, value)] += 1
+
+
+_MICROSECONDS = [10 * 1.8**power for power in range(33)]
+_ROWS = [2.0**power for power in range(14)]
+
+request_count = Metric("serving:request_count", ("model_name", "status"))
+request_latency = Metric("serving:request_latency", ("model_name", "API", "entrypoint"), _MICROSECONDS)
+runtime_latency = Metric("serving:runtime_latency", ("model_name", "API", "runtime"), _MICROSECONDS)
+warmup_latency = Metric("serving:model_warmup_latency", ("model_path", "status"), _MICROSECONDS)
+queuing_latency = Metric("serving:batching_session:queuing_latency", ("thread_pool_name",), _MICROSECONDS)
+input_batch_size = Metric("serving:batching_session:input_batch_size", (), _ROWS)
+processed_batch_size = Metric("serving:batching_session:processed_batch_size", (), _ROWS)
+load_attempts = Metric("cc:saved_model:load_attempt_count", ("model_path", "status"))
+load_latency = Metric("cc:saved_model:load_latency", ("model_path",))
+_graph_runs = Metric("core:graph_runs")
+_graph_run_time = Metric("core:graph_run_time_usecs")
+
+
+def snapshot() -> Snapshot:
+    """With the counters that follow from a histogram, which a request thus need not add to."""
+    taken = {
+        (name, labels): cells.copy()
+        for name, metric in _METRICS.items()
+        for labels, cells in metric.series.copy().items()
+    }
+    derived: list[Snapshot] = []
+    for (name, labels), cells in taken.items():
+        if name == request_latency.name:
+            derived.append({(request_count.name, (labels[0], "OK")): [sum(cells[:-1])]})
+        elif name == runtime_latency.name:
+            derived.append(
+                {(_graph_runs.name, ()): [sum(cells[:-1])], (_graph_run_time.name, ()): cells[-1:]}
+            )
+    return merge([taken, *derived])
+
+
+def merge(snapshots: Iterable[Snapshot]) -> Snapshot:
+    total: Snapshot = {}
+    for taken in snapshots:
+        for key, cells in taken.items():
+            total[key] = [a + b for a, b in zip(total[key], cells)] if key in total else cells
+    return total
+
+
+def render(taken: Snapshot) -> str:
+    lines, previous = [], None
+    for (name, labels), cells in sorted(taken.items()):
+        metric = _METRICS[name]
+        if name != previous:
+            lines.append(f"# TYPE {name} {'histogram' if metric.bounds else 'counter'}\n")
+            previous = name
+        lines += _samples(metric, labels, cells)
+    return "".join(lines)
+
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+def _samples(metric: Metric, labels: Labels, cells: list[float]) -> Iterator[str]:
+    pairs = [f'{key}="{value.translate(_ESCAPES)}"' for key, value in zip(metric.labels, labels)]
+
+    def sample(suffix: str, value: float, *more: str) -> str:
+        return f"{metric.name}{suffix}{{{','.join([*pairs, *more])}}} {round(value)}\n"
+
+    if not metric.bounds:
+        yield sample("", cells[-1])
+        return
+    for bound, count in zip([*(f"{bound:g}" for bound in metric.bounds), "+Inf"], accumulate(cells)):
+        yield sample("_bucket", count, f'le="{bound}"')
+    yield sample("_sum", cells[-1])
+    yield sample("_count", sum(cells[:-1]))

@@ -1,0 +1,37 @@
+"""Sets up and ends a process of the server."""
+
+import contextlib
+import gc
+import importlib
+import os
+import resource
+import sys
+from typing import NoReturn
+
+from unflow import plugins
+from unflow.serving import logs
+from unflow.serving.settings import Settings
+
+
+def prepare(settings: Settings) -> None:
+    logs.configure()
+    # A request needs the interpreter several times, and would wait 5 ms each time while a model loads.
+    sys.setswitchinterval(0.001)
+    gc.set_threshold(20_000)  # Requests leave no cycles, and every collection stops them all.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    plugins.load(settings.plugins)
+
+
+def import_engine() -> None:
+    importlib.import_module("unflow.model")
+    gc.freeze()  # A collection stops every request, so spare it the modules.
+
+
+def leave(status: int) -> NoReturn:
+    """Exit without waiting for a load or a run, whose native code may abort if Python winds down under it."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)

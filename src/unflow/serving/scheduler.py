@@ -1,0 +1,157 @@
+"""Runs a model's work on threads, so that the event loop is always free to answer.
+
+Handing a job to a thread and back costs more than a small model's whole run. So one thread takes all
+the quick jobs that are waiting and hands their results back together, and more threads join only when
+jobs are slow or stuck.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unflow import deadlines
+from unflow.errors import DeadlineError, Error
+from unflow.serving.logs import as_error
+
+T = TypeVar("T")
+
+_SLOW_JOB = 0.0005
+_TICK = 0.005
+_STUCK = 0.1
+# By default 64 requests may wait, and more while all of them would be done in a moment.
+_QUEUE, _LONG_QUEUE, _MOMENT = 64, 1024, 0.25
+
+_idle_threads: list[SimpleQueue[Callable[[], None]]] = []
+
+
+def _on_a_thread(work: Callable[[], None]) -> None:
+    """Like an executor's `submit`, at a tenth of the cost."""
+    if _idle_threads:
+        inbox = _idle_threads.pop()
+    else:
+        inbox = SimpleQueue()
+        threading.Thread(target=_work_through, args=(inbox,), name="unflow-request", daemon=True).start()
+    inbox.put(work)
+
+
+def _work_through(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    np.seterr(all="ignore")  # A number that is too large for its dtype becomes infinite.
+    while True:
+        inbox.get()()
+        _idle_threads.append(inbox)
+
+
+def too_late() -> DeadlineError:
+    return DeadlineError("the request ran past its deadline")
+
+
+class Lane:
+    """One model's queue and threads: a slow model takes neither from another.
+
+    Everything but `_drain` runs on the event loop.
+    """
+
+    def __init__(self, cores: int, max_threads: int, max_queue: int | None) -> None:
+        self.requests = 0
+        """How many have been admitted and not yet answered."""
+        self._cores, self._max_threads, self._max_queue = min(cores, max_threads), max_threads, max_queue
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[tuple[asyncio.Future[Any], Callable[[], Any], float]] = deque()
+        self._finished: deque[tuple[asyncio.Future[Any], Any]] = deque()
+        self._expiries: dict[asyncio.Future[Any], float] = {}
+        self._threads = 0
+        self._ticking = False
+        self._last_start = 0.0
+        self._job_seconds = _SLOW_JOB
+
+    def check_room(self, batched: int = 0) -> None:
+        """Refuse a request if the queue is full. Batches may hold `batched` requests beside it."""
+        waiting = max(self.requests - batched, len(self._queue)) - self._max_threads
+        if self._max_queue is not None:
+            if waiting < self._max_queue:
+                return
+        elif waiting < _QUEUE or (waiting < _LONG_QUEUE and waiting * self._pace() < _MOMENT):
+            return
+        raise Error("the model's queue is full; try again later", code="RESOURCE_EXHAUSTED")
+
+    def _pace(self) -> float:
+        stalled = monotonic() - self._last_start
+        return stalled if self._threads and stalled > _STUCK else self._job_seconds
+
+    def run(self, job: Callable[[], T], expiry: float) -> asyncio.Future[T]:
+        """The job's result, or a DeadlineError at `expiry`, when the loops of a model stop too."""
+        future = self._loop.create_future()
+        self._expiries[future] = expiry
+        self._queue.append((future, job, expiry))
+        if not self._threads or (self._threads < self._cores and self._job_seconds > _SLOW_JOB):
+            self._add_thread()
+        if not self._ticking:
+            self._ticking = True
+            self._loop.call_later(_TICK, self._tick)
+        return future
+
+    def _add_thread(self) -> None:
+        self._last_start = monotonic()
+        _on_a_thread(self._drain)
+        self._threads += 1
+
+    def _drain(self) -> None:
+        queue, finished = self._queue, self._finished
+        while True:
+            try:
+                future, job, expiry = queue.popleft()
+            except IndexError:
+                break
+            if future.done():  # It expired, or its client left.
+                continue
+            self._last_start = started = monotonic()
+            deadlines.expiry.set(expiry)
+            try:
+                finished.append((future, job() if started < expiry else too_late()))
+            except BaseException as exception:
+                finished.append((future, as_error(exception)))
+            seconds = monotonic() - started
+            self._job_seconds += (seconds - self._job_seconds) / 8
+            if seconds > _SLOW_JOB and queue:
+                self._loop.call_soon_threadsafe(self._deliver)
+        self._loop.call_soon_threadsafe(self._thread_ended)
+
+    def _thread_ended(self) -> None:
+        self._threads -= 1
+        self._deliver()
+        if self._queue and not self._threads:
+            self._add_thread()
+
+    def _deliver(self) -> None:
+        finished = self._finished
+        while finished:
+            future, outcome = finished.popleft()
+            self._expiries.pop(future, None)
+            if future.done():
+                continue
+            if isinstance(outcome, Error):
+                # Its traceback would keep the request's data until the next garbage collection.
+                outcome.__context__ = outcome.__cause__ = None
+                future.set_exception(outcome.with_traceback(None))
+            else:
+                future.set_result(outcome)
+
+    def _tick(self) -> None:
+        self._deliver()
+        now = monotonic()
+        for future in [each for each, expiry in self._expiries.items() if expiry < now or each.done()]:
+            del self._expiries[future]
+            if not future.done():
+                future.set_exception(too_late())
+        self._ticking = bool(self._expiries)
+        if self._ticking:
+            self._loop.call_later(_TICK, self._tick)
+        patience = _TICK if self._threads < self._cores else _STUCK
+        if self._queue and self._threads < self._max_threads and now - self._last_start > patience:
+            self._add_thread()

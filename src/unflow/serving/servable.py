@@ -1,0 +1,147 @@
+"""One loaded version of a model."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from unflow import deadlines, dtypes, formats
+from unflow.dtypes import Array
+from unflow.errors import DeadlineError, Error, FileError, InputError
+from unflow.serving import config_files, metrics
+from unflow.serving.logs import log
+from unflow.serving.settings import Settings
+from unflow.signatures import Signature
+
+if TYPE_CHECKING:
+    from unflow.model import Model
+    from unflow.serving.batching import Batcher
+
+Tensors: TypeAlias = dict[str, Array]
+Predict: TypeAlias = Callable[[Mapping[str, Array], str, Sequence[str] | None], dict[str, Any]]
+
+DEFAULT_SIGNATURE = "serving_default"
+_REHEARSAL_SECONDS = 0.2
+_MAX_REHEARSAL_VALUES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a version is loaded from."""
+
+    name: str
+    version: int
+    path: str
+    """A local file or folder: `origin` itself, or a private copy."""
+    origin: str
+    serial: int
+    """Tells apart two loads of the same name and version."""
+
+    def __str__(self) -> str:
+        return f"model {self.name!r} version {self.version}"
+
+
+class Servable:
+    def __init__(self, source: Source, model: "Model", settings: Settings) -> None:
+        self.source, self.model, self.settings = source, model, settings
+        self.name, self.version = source.name, source.version
+        self.signatures = model.signatures
+        self.default_signature = (
+            DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in self.signatures else min(self.signatures, default="")
+        )
+        """What PAI-EAS means by no name."""
+        self.predict: Predict = model.predict if self.signatures else self._run_graph
+        self.spec = functools.lru_cache(1024)(model.spec)
+        self.requests = 0
+        """How many are using it now."""
+        self.sample: Tensors | None = None
+        """Inputs that the default signature is known to take."""
+        self.batcher: Batcher | None = None
+        self.batching = settings.batching
+        if settings.batching and settings.per_model_batching:
+            own = os.path.join(source.path, "batching_params.pbtxt")
+            self.batching = config_files.read_batching(own) if os.path.exists(own) else None
+
+    def signature(self, name: str, code: str = "INVALID_ARGUMENT") -> Signature:
+        found = self.signatures.get(name or DEFAULT_SIGNATURE)
+        if found is None:
+            known = ", ".join(map(repr, sorted(self.signatures))) or "none"
+            message = f'Serving signature name: "{name or DEFAULT_SIGNATURE}" not found in signature def'
+            raise InputError(f"{message}; {self.source} has {known}", code=code)
+        return found
+
+    def run(self, api: str, inputs: Tensors, signature: str, outputs: Sequence[str] | None) -> Tensors:
+        started = monotonic()
+        results = self.predict(inputs, signature, outputs)
+        metrics.runtime_latency.add((self.name, api, "TF1"), (monotonic() - started) * 1e6)
+        return results
+
+    def _run_graph(self, feeds: Mapping[str, Array], _: str, fetches: Sequence[str] | None) -> Tensors:
+        if not fetches:
+            raise InputError("the model has no signatures, so output_filter must name the tensors to return")
+        return dict(zip(fetches, self.model.run(fetches, dict(sorted(feeds.items())))))
+
+    def compile(self) -> None:
+        """Fails if the usual signature cannot run, or none can. Any other fails only its own requests."""
+        _check_weights(self.source.path, self.settings)
+        failures = {}
+        for name in self.signatures:
+            try:
+                self.model.compile(name)
+            except Error as error:
+                failures[name] = error
+        if failures and (DEFAULT_SIGNATURE in failures or len(failures) == len(self.signatures)):
+            raise failures[self.default_signature]
+        for failure in failures.values():
+            log.warning("%s: %s", self.source, failure)
+        if self.model.stateful:
+            self.batching = None  # Two updates in one run need not add up to the two on their own.
+
+    def rehearse(self) -> None:
+        """Run each signature on zeros, since kernels get ready on their first call."""
+        for name, signature in self.signatures.items():
+            inputs = _zeros_for(signature)
+            if inputs is None:
+                continue
+            try:
+                try:
+                    self._run_briefly(inputs, name)
+                except DeadlineError:  # Either a loop does not end on zeros, or kernels took the time.
+                    self._run_briefly(inputs, name)
+            except Error as error:
+                # A model may well object to zeros, but not for want of its own variables or files.
+                if name == DEFAULT_SIGNATURE and error.code in ("FAILED_PRECONDITION", "DATA_LOSS"):
+                    raise
+            else:
+                if name == self.default_signature:
+                    self.sample = inputs
+
+    def _run_briefly(self, inputs: Tensors, signature: str) -> None:
+        with deadlines.deadline(_REHEARSAL_SECONDS):
+            self.predict(inputs, signature, None)
+
+
+def _check_weights(path: str, settings: Settings) -> None:
+    """A SavedModel loads without its variables folder, which a copy may not have reached yet."""
+    index = os.path.join(path, "variables", "variables.index")
+    if not os.path.isdir(path) or os.path.exists(index):
+        return
+    files = formats.open_model(path, settings.tags)
+    nodes = {node.name: node.op for node in files.meta_graph.graph_def.node}
+    restores = files.meta_graph.saver_def.restore_op_name.partition(":")[0] in nodes
+    has_variables = not {"Variable", "VariableV2", "VarHandleOp"}.isdisjoint(nodes.values())
+    if files.kind == "saved_model" and files.checkpoint is None and restores and has_variables:
+        raise FileError(f"the model has variables, but {index} does not exist", code="NOT_FOUND")
+
+
+def _zeros_for(signature: Signature) -> Tensors | None:
+    inputs = {}
+    for name, spec in signature.inputs.items():
+        shape = (1,) if spec.shape is None else tuple(1 if size is None else size for size in spec.shape)
+        if spec.layout != "dense" or spec.dtype is None or math.prod(shape) > _MAX_REHEARSAL_VALUES:
+            return None
+        inputs[name] = dtypes.zeros(shape, spec.dtype)
+    return inputs

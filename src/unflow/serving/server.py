@@ -1,0 +1,123 @@
+"""Starts the server, and stops it."""
+
+import contextlib
+import json
+import shlex
+import signal
+import threading
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from unflow.serving import access, front_ends, logs, metrics, process, web
+from unflow.serving.catalog import Catalog, Host
+from unflow.serving.front_ends import Ports
+from unflow.serving.lifecycle import Lifecycle
+from unflow.serving.logs import log
+from unflow.serving.metrics import Snapshot
+from unflow.serving.scratch import Scratch
+from unflow.serving.settings import ModelConfig, Settings
+from unflow.serving.supervisor import Supervisor
+
+
+class _Stopped(BaseException):
+    """A signal arrived while no event loop was there to take it."""
+
+
+def _stop(*_: Any) -> None:
+    _on_signals(signal.SIG_IGN)
+    raise _Stopped
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+
+
+def serve(settings: Settings) -> NoReturn:
+    """Take over this process until SIGTERM or SIGINT. Raises an Error if the server cannot start."""
+    _on_signals(_stop)
+    scratch = Scratch()
+    try:
+        with contextlib.suppress(_Stopped):
+            process.prepare(settings)
+            for tls in filter(None, {settings.http_tls, settings.grpc_tls}):
+                access.ssl_context(tls)
+            (_serve_alone if settings.workers == 1 else _supervise)(settings, _reserve(settings), scratch)
+    finally:
+        scratch.remove()
+    process.leave(0)
+
+
+def _reserve(settings: Settings) -> Ports:
+    """A port that is taken is told of now, but none opens until there is a model to serve."""
+    http = None if settings.http_port is None else web.bind(settings.host, settings.http_port)
+    grpc = None
+    if settings.grpc_port is not None:
+        with web.bind(settings.host, settings.grpc_port) as trial:
+            grpc = trial.getsockname()[1]
+    return Ports(http, grpc, settings.grpc_socket)
+
+
+@dataclass(frozen=True)
+class _LocalControl:
+    lifecycle: Lifecycle
+
+    def reload(self, models: tuple[ModelConfig, ...]) -> None:
+        self.lifecycle.reload(models)
+
+    def metrics(self) -> Snapshot:
+        return metrics.snapshot()
+
+
+def _serve_alone(settings: Settings, ports: Ports, scratch: Scratch) -> None:
+    process.import_engine()
+    catalog = Catalog(settings)
+    lifecycle = Lifecycle(settings, catalog, scratch)
+    banner = _start(settings, lifecycle, catalog, ports)
+    front_ends.run(catalog, _LocalControl(lifecycle), ports, lambda: print(banner, flush=True))
+
+
+def _supervise(settings: Settings, ports: Ports, scratch: Scratch) -> None:
+    supervisor = Supervisor(settings, scratch.folder(), ports)
+    lifecycle = Lifecycle(settings, supervisor, scratch)
+    supervisor.reload = lifecycle.reload
+    try:
+        supervisor.start()
+        banner = _start(settings, lifecycle, supervisor, ports)
+        supervisor.open_ports()
+        print(banner, flush=True)
+        while True:
+            threading.Event().wait(1)
+    except _Stopped:
+        log.info("stopping")
+    finally:
+        supervisor.stop()
+
+
+def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -> str:
+    """Load the first versions. Returns what to print: the addresses, and a request to paste."""
+    with contextlib.nullcontext() if settings.wait_for_models else logs.held_back():
+        lifecycle.start()
+    if settings.host not in ("127.0.0.1", "::1", "localhost") and not settings.token:
+        log.warning(
+            "listening on %s without a token: whoever can reach it can call the models", settings.host
+        )
+    names = lifecycle.available()
+    name = quote(names[0], safe="") if names else "NAME"
+    local = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    lines = [f"Serving {', '.join(names) or 'no model yet'}"]
+    if ports.grpc is not None:
+        lines.append(f"  gRPC  {web.address(local, ports.grpc)}")
+    if ports.grpc_socket:
+        lines.append(f"  gRPC  unix:{ports.grpc_socket}")
+    if ports.http:
+        url = f"http{'s' if settings.http_tls else ''}://{web.address(local, ports.http.getsockname()[1])}"
+        lines += [f"  EAS   {url}/api/predict/{name}", f"  REST  {url}/v1/models/{name}"]
+        sample = {"inputs": settings.sample} if settings.sample else host.sample(names[0]) if names else None
+        request = [f"{url}/api/predict/{name}"] if names else [f"{url}/v1/models"]
+        if sample:
+            request = [f"{url}/v1/models/{name}:predict", "-d", json.dumps(sample)]
+        token = ' -H "Authorization: $UNFLOW_TOKEN"' if settings.token else ""
+        lines += ["Try:", f"  curl{token} {shlex.join(request)}"]
+    return "\n".join(lines)

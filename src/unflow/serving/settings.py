@@ -1,0 +1,98 @@
+"""What a server is told at its start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from unflow.cpus import available_cpus
+
+DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    base_path: str
+    latest: int | None = 1
+    """How many of the highest versions to serve; None for all."""
+    specific: frozenset[int] | None = None
+    """If given, no other version is served."""
+    labels: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_rows: int = 1000
+    wait: float = 0.0
+    """Seconds for which a batch that is not full waits for more requests."""
+    max_waiting_batches: int = 10
+    threads: int | None = None
+    allowed_sizes: tuple[int, ...] = ()
+    split: bool = False
+    """Whether a request with more than `max_rows` is cut into pieces, or runs whole."""
+    name: str = "batch_threads"
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM texts. With `client_ca`, clients must show a certificate that it signed."""
+
+    certificate: str
+    key: str = field(repr=False)
+    client_ca: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds. A port of None is closed, and 0 is any free one."""
+
+    models: tuple[ModelConfig, ...] = ()
+    config_file: str | None = None
+    config_poll: float = 0
+    version_poll: float = 1
+    wait_for_models: bool = False
+    """Whether a start with nothing to serve waits for a version, or fails."""
+    load_retries: int = 5
+    load_retry_pause: float = 60
+    allow_early_labels: bool = False
+
+    tags: tuple[str, ...] | None = None
+    plugins: tuple[str, ...] = ()
+    warm_up: bool = True
+    warm_up_repeats: int = 1
+    eas_warm_up_file: str | None = None
+    batching: Batching | None = None
+    per_model_batching: bool = False
+
+    host: str = "127.0.0.1"
+    http_port: int | None = 8501
+    grpc_port: int | None = None
+    grpc_socket: str | None = None
+    grpc_options: tuple[tuple[str, int | str], ...] = ()
+    token: str | None = field(default=None, repr=False)
+    http_tls: Tls | None = None
+    grpc_tls: Tls | None = None
+    allow_remote_reload: bool = False
+    cors: bool = False
+    metrics_path: str | None = DEFAULT_METRICS_PATH
+    reply_with_tensor_content: bool = False
+    check_method_names: bool = False
+
+    workers: int = 1
+    op_threads: int | None = None
+    request_threads: int | None = None
+    max_queue: int | None = None
+    max_request_bytes: int = 256 * MIB
+    http_timeout: float = 30
+    grpc_timeout: float = 30
+    client_timeout: float = 20
+    drain_timeout: float = 30
+
+    sample: Mapping[str, Any] | None = None
+    """Inputs for the request that is printed at the start."""
+
+    @property
+    def cores(self) -> int:
+        """One worker's share of the processors."""
+        return max(1, available_cpus() // self.workers)

@@ -1,0 +1,76 @@
+"""Replays recorded requests on a version before it takes traffic."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from unflow import deadlines, formats, proto
+from unflow.errors import Error, FileError
+from unflow.proto import serving as pb
+from unflow.serving import calls, metrics
+from unflow.serving.servable import Servable
+
+_MAX_RECORDS = 1000
+_EAS_REPEATS = 5
+_SECONDS = 600
+
+
+def warm_up(servable: Servable) -> None:
+    settings, started = servable.settings, monotonic()
+    recorded = os.path.join(servable.source.path, "assets.extra", "tf_serving_warmup_requests")
+    status = "OK"
+    try:
+        if settings.warm_up and os.path.exists(recorded):
+            _replay(servable, recorded, _logged_calls(servable, recorded), settings.warm_up_repeats)
+        if path := settings.eas_warm_up_file:
+            _replay(servable, path, _eas_calls(servable, path), _EAS_REPEATS)
+    except Error as error:
+        status = error.code
+        raise
+    finally:
+        metrics.warmup_latency.add((servable.source.origin, status), (monotonic() - started) * 1e6)
+
+
+def _replay(servable: Servable, path: str, recorded: Iterator[calls.Call[Any]], repeats: int) -> None:
+    try:
+        with deadlines.deadline(_SECONDS):
+            for call in recorded:
+                for _ in range(repeats):
+                    call.reply(servable.predict(call.inputs, call.signature, call.outputs))
+    except Error as error:
+        raise Error(f"warm-up from {path} failed: {error}", code=error.code) from None
+    except OSError as error:
+        raise FileError(f"cannot read the warm-up file {path}: {error.strerror}") from None
+    except DecodeError:
+        raise FileError(f"the warm-up file {path} holds something other than requests") from None
+
+
+def _eas_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
+    yield calls.eas_predict(servable, proto.PredictRequest.FromString(Path(path).read_bytes()))
+
+
+def _logged_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
+    records = list(islice(formats.read_records(path), _MAX_RECORDS + 1))
+    if len(records) > _MAX_RECORDS:
+        raise Error(f"it has more than {_MAX_RECORDS} records")
+    for record in records:
+        entry = pb.PredictionLog.FromString(record)
+        match entry.WhichOneof("log_type"):
+            case "predict_log":
+                yield calls.predict(servable, entry.predict_log.request)
+            case "classify_log" | "regress_log" as kind:
+                request = getattr(entry, kind).request
+                method = calls.classify if kind == "classify_log" else calls.regress
+                yield method(servable, request.model_spec.signature_name, request.input)
+            case "multi_inference_log":
+                several = entry.multi_inference_log.request
+                yield from (calls.task(servable, task, several.input) for task in several.tasks)
+            case None:
+                pass
+            case kind:
+                raise Error(f"a {kind} cannot be replayed", code="UNIMPLEMENTED")
