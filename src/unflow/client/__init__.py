@@ -1,0 +1,102 @@
+"""Calls a served model: on PAI-EAS, on TensorFlow Serving, or on unflow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from unflow import dtypes
+from unflow.client.transport import Transport
+from unflow.dtypes import Array
+from unflow.errors import Error, InputError
+from unflow.model.conversion import convert
+from unflow.signatures import Signature, TensorSpec
+
+
+class Client:
+    """A served model, called as a loaded one is. Any number of threads may share it.
+
+    The URL chooses the protocol:
+
+        http://HOST/api/predict/NAME     PAI-EAS, also with https://
+        http://HOST/v1/models/NAME       TensorFlow Serving's REST, also with https://
+        grpc://HOST:PORT/NAME            TensorFlow Serving's gRPC, or grpcs:// with TLS
+
+    `/versions/N` or `/labels/L` may follow the last two. `timeout` is in seconds. `ca_file` names the
+    certificates to trust instead of the system's; `cert_file` holds a client's certificate and key.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        token: str | None = None,
+        *,
+        timeout: float = 60,
+        ca_file: str | None = None,
+        cert_file: str | None = None,
+    ) -> None:
+        token = token and token.strip()
+        if token and not (token.isascii() and token.isprintable()):
+            raise Error("the token must be one line of ASCII")
+        self._transport = _transport_for(url)(url, token, timeout, ca_file, cert_file)
+        self._signatures: dict[str | None, Signature] = {}
+
+    def signature(self, name: str | None = None) -> Signature:
+        """What the service says of it. Without inputs or outputs if it does not say."""
+        if name not in self._signatures:
+            self._signatures[name] = self._transport.signature(name)
+        return self._signatures[name]
+
+    def predict(
+        self, inputs: Mapping[str, Any], signature: str | None = None, outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """Without a signature's name, the service's usual one is called."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs must be a dict of names and values, not {type(inputs).__name__}")
+        try:
+            known = self.signature(signature)
+            arrays = {name: _to_array(name, value, known.inputs.get(name)) for name, value in inputs.items()}
+            return self._transport.predict(
+                known, arrays, [outputs] if isinstance(outputs, str) else outputs or ()
+            )
+        except InputError:
+            self._signatures.pop(signature, None)  # A new version may have another.
+            raise
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _to_array(name: str, value: Any, spec: TensorSpec | None) -> Array:
+    """Where the service names no dtype, Python's numbers get the one that TensorFlow gives them."""
+    array = convert(name, value, spec.dtype if spec else None)
+    if (spec and spec.datatype) or hasattr(value, "dtype"):
+        return array
+    if array.dtype == dtypes.float64:
+        return convert(name, array, dtypes.float32)
+    if array.dtype == dtypes.int64 and (array == (narrow := array.astype(dtypes.int32))).all():
+        return narrow
+    return array
+
+
+def _transport_for(url: str) -> type[Transport]:
+    try:
+        parts = urlsplit(url)
+        scheme = parts.scheme if parts.hostname and parts.port != 0 and parts.path.strip("/") else None
+    except ValueError:
+        scheme = None
+    if scheme in ("grpc", "grpcs"):
+        from unflow.client.over_grpc import Grpc
+
+        return Grpc
+    if scheme in ("http", "https"):
+        from unflow.client.over_http import Eas, Rest
+
+        return Rest if "/v1/models/" in parts.path else Eas
+    forms = "http://HOST/api/predict/NAME, http://HOST/v1/models/NAME or grpc://HOST:PORT/NAME"
+    raise Error(f"{url!r} is not the URL of a model, which looks like {forms}")

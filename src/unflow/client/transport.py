@@ -1,0 +1,75 @@
+"""What the client's protocols have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unflow import dtypes, proto
+from unflow.dtypes import Array
+from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
+from unflow.signatures import Signature, TensorSpec
+
+DEFAULT_SIGNATURE = "serving_default"
+
+_ERRORS = {
+    "INVALID_ARGUMENT": InputError,
+    "DEADLINE_EXCEEDED": DeadlineError,
+    "UNIMPLEMENTED": UnsupportedError,
+}
+
+
+class Transport(ABC):
+    @abstractmethod
+    def __init__(
+        self, url: str, token: str | None, timeout: float, ca_file: str | None, cert_file: str | None
+    ) -> None: ...
+
+    @abstractmethod
+    def signature(self, name: str | None) -> Signature: ...
+
+    @abstractmethod
+    def predict(
+        self, signature: Signature, inputs: Mapping[str, Array], outputs: Sequence[str]
+    ) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def error_for(code: str, message: str) -> Error:
+    return _ERRORS.get(code, Error)(message, code=code)
+
+
+def choose(signature_defs: Mapping[str, proto.SignatureDef], name: str | None) -> Signature:
+    """An unknown name is left for the server to refuse."""
+    name = name or DEFAULT_SIGNATURE
+    if name not in signature_defs:
+        return Signature(name, {}, {})
+
+    def specs(infos: Mapping[str, proto.TensorInfo]) -> dict[str, TensorSpec]:
+        return {
+            key: TensorSpec(info.name, dtypes.without_ref(info.dtype), _shape(info))
+            for key, info in infos.items()
+        }
+
+    found = signature_defs[name]
+    return Signature(name, specs(found.inputs), specs(found.outputs), found.method_name)
+
+
+def _shape(info: proto.TensorInfo) -> tuple[int | None, ...] | None:
+    shape = info.tensor_shape
+    return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
+
+
+def fill(request: Any, signature: Signature, inputs: Mapping[str, Array], outputs: Sequence[str]) -> bytes:
+    """Serialize a PredictRequest of either kind."""
+    for name, array in inputs.items():
+        spec = signature.inputs.get(name)
+        proto.from_array(array, request.inputs[name], datatype=spec.datatype or None if spec else None)
+    request.output_filter.extend(outputs)
+    return request.SerializeToString()
+
+
+def arrays_of(response: Any) -> dict[str, Array]:
+    arrays = {name: proto.to_array(response.outputs[name]) for name in sorted(response.outputs)}
+    return {name: array if array.flags.writeable else array.copy() for name, array in arrays.items()}

@@ -1,0 +1,157 @@
+"""Small models, exported by TensorFlow once for all tests. Their answers are plain arithmetic."""
+
+import atexit
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+ECHOED = [
+    *("float32", "float64", "float16", "bfloat16", "complex64", "complex128", "bool", "string"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("qint8", "quint8", "qint16", "quint16", "qint32"),
+]
+TABLE_ROWS, TABLE_WIDTH = 500_000, 64
+
+
+@functools.cache
+def _folder():
+    folder = tempfile.mkdtemp(prefix="unflow-test-models-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def exported(build):
+    """Makes `build(tf, ...)`, which returns signatures, a function that returns a SavedModel's path."""
+
+    @functools.cache
+    def export(*arguments):
+        import tensorflow.compat.v1 as tf
+
+        path = _folder() / "-".join(map(str, [build.__name__, *arguments]))
+        with tf.Graph().as_default(), tf.Session() as session:
+            signatures = {
+                name: tf.saved_model.build_signature_def(
+                    {key: tf.saved_model.build_tensor_info(value) for key, value in inputs.items()},
+                    {key: tf.saved_model.build_tensor_info(value) for key, value in outputs.items()},
+                    f"tensorflow/serving/{name if name in ('classify', 'regress') else 'predict'}",
+                )
+                for name, (inputs, outputs) in build(tf, *arguments).items()
+            }
+            session.run(tf.global_variables_initializer())
+            builder = tf.saved_model.Builder(str(path))
+            builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+            builder.save()
+        return path
+
+    return export
+
+
+@exported
+def plus(tf, offset):
+    """y = x / 2 + offset."""
+    x = tf.placeholder(tf.float32, [None])
+    return {"serving_default": ({"x": x}, {"y": x / 2 + tf.Variable(float(offset))})}
+
+
+@exported
+def toolbox(tf):
+    x, two = tf.placeholder(tf.float32, [None]), tf.Variable(2.0)
+    text, matrix = tf.placeholder(tf.string, [None]), tf.placeholder(tf.float32, [None, 2])
+    examples = tf.placeholder(tf.string, [None])
+    feature = tf.io.parse_example(examples, {"x": tf.io.FixedLenFeature([1], tf.float32)})["x"]
+    labels = tf.tile([["low", "high"]], [tf.shape(examples)[0], 1])
+    ids = tf.placeholder(tf.int32, [None])
+    rows_in_run = tf.fill(tf.shape(ids), tf.size(ids))
+    step = tf.placeholder_with_default(1.0, [])
+    # Collatz's rule on the first id reaches 1 soon, but from 0 never.
+    _, turns = tf.while_loop(
+        lambda n, _: tf.not_equal(n, 1),
+        lambda n, turns: (tf.where(tf.equal(n % 2, 0), n // 2, 3 * n + 1), turns + 1),
+        (tf.reduce_min(ids), 0),
+    )
+    return {
+        "serving_default": ({"x": x}, {"y": x / 2 + two}),
+        "pair": ({"x": x, "text": text}, {"y": x * two, "text": text, "text_bytes": text}),
+        "product": ({"matrix": matrix}, {"y": tf.matmul(matrix, [[1.0], [10.0]])}),
+        "total": ({"x": x}, {"sum": tf.reduce_sum(x)}),
+        "scale": ({"x": x, "step": step}, {"y": x * step}),
+        "look_up": ({"ids": ids}, {"y": tf.gather([10.0, 11.0, 12.0], ids), "rows_in_run": rows_in_run}),
+        "collatz": ({"ids": ids}, {"turns": tf.fill(tf.shape(ids), turns)}),
+        "regress": ({"inputs": examples}, {"outputs": feature / 2 + two}),
+        "classify": ({"inputs": examples}, {"classes": labels, "scores": tf.concat([-feature, feature], 1)}),
+    }
+
+
+@exported
+def echo(tf):
+    values = {name: tf.placeholder(tf.as_dtype(name)) for name in ECHOED}
+    return {name: ({"x": x}, {"y": tf.identity(x)}) for name, x in values.items()}
+
+
+@exported
+def counter(tf):
+    delta = tf.placeholder(tf.float32, [])
+    count = tf.Variable(0.0, use_resource=False)
+    return {"serving_default": ({"delta": delta}, {"count": tf.identity(tf.assign_add(count, delta, True))})}
+
+
+@exported
+def table(tf):
+    """128 MB of embeddings: row i is all i."""
+    rows = tf.Variable(tf.tile(tf.range(float(TABLE_ROWS))[:, None], [1, TABLE_WIDTH]))
+    ids = tf.placeholder(tf.int32, [None])
+    return {"serving_default": ({"ids": ids}, {"y": tf.reduce_mean(tf.gather(rows, ids), 1)})}
+
+
+@exported
+def python_inside(tf):
+    x = tf.placeholder(tf.float32, [None])
+    return {"serving_default": ({"x": x}, {"y": tf.py_func(np.negative, [x], tf.float32, stateful=False)})}
+
+
+@functools.cache
+def frozen():
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default() as graph:
+        tf.add(
+            tf.multiply(tf.placeholder(tf.float32, [None], "x"), tf.constant(3.0), "tripled"),
+            tf.constant(1.0),
+            "y",
+        )
+    path = _folder() / "frozen.pb"
+    path.write_bytes(graph.as_graph_def().SerializeToString())
+    return path
+
+
+@functools.cache
+def example_answer():
+    """TensorFlow's scores for the example's request."""
+    import tensorflow.compat.v1 as tf
+
+    from unflow import example
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        signature = tf.saved_model.load(session, ["serve"], example.PATH).signature_def["serving_default"]
+        feeds = {signature.inputs[name].name: values for name, values in example.REQUEST.items()}
+        return session.run(signature.outputs["score"].name, feeds)
+
+
+def install(model, path):
+    """Put a copy in place at once, as a careful deployment does."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(model, path.with_name(f"new-{path.name}")).rename(path)
+    return path
+
+
+def config(**models):
+    """Each is a base path, or that and more of its config."""
+    entries = [(name, *(each if isinstance(each, tuple) else (each, ""))) for name, each in models.items()]
+    lines = [
+        f'config {{ name: "{name}" base_path: "{path}" model_platform: "tensorflow" {more} }}'
+        for name, path, more in entries
+    ]
+    return "model_config_list {\n" + "\n".join(lines) + "\n}\n"

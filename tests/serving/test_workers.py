@@ -1,0 +1,115 @@
+import os
+import re
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from serving import harness, models
+from serving.harness import floats, grpc_request, lists, until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+OK_COUNT = 'serving:request_count{model_name="plus",status="OK"}'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("workers")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    models.install(models.plus(1), folder / "plus" / "1")
+    (folder / "models.config").write_text(models.config(plus=folder / "plus", counter=models.counter()))
+    (folder / "plugin.py").write_text("import os\nprint(f'plugin in {os.getpid()}', flush=True)\n")
+    with harness.serve(
+        "--config", folder / "models.config", "--workers=2", "--plugin", folder / "plugin.py"
+    ) as running:
+        yield running
+
+
+def on_each_worker(server, ask):
+    """The others are stopped meanwhile, so that a new connection can reach only one."""
+    answers, workers = [], server.workers()
+    for chosen in workers:
+        for pid in workers - {chosen}:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            answers.append(ask())
+        finally:
+            for pid in workers:
+                os.kill(pid, signal.SIGCONT)
+    return answers
+
+
+def add(server, delta):
+    return server.rest("counter:predict", {"inputs": delta})[1]["outputs"]
+
+
+def test_plugins_are_imported_in_every_worker(server):
+    assert len(server.workers()) == 2
+    assert all(f"plugin in {pid}\n" in server.log for pid in server.workers())
+
+
+def test_a_model_with_state_behaves_as_one(server):
+    start = add(server, 0)
+    assert on_each_worker(server, lambda: add(server, 1)) == [start + 1, start + 2]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: add(server, 1), range(100)))
+    assert add(server, 0) == start + 102
+
+
+def test_metrics_add_up_across_workers(server):
+    before = server.metric(OK_COUNT)
+    on_each_worker(server, lambda: server.offset("plus"))
+    assert lists(server.grpc("Predict", grpc_request("plus", {"x": floats(0)}))) == {"y": [1]}
+    assert server.metric(OK_COUNT) == before + 3
+
+
+def test_a_new_version_reaches_every_worker(server, folder):
+    models.install(models.plus(2), folder / "plus" / "2")
+    until(lambda: server.offset("plus") == 2 and server.states("plus")[1] == "END")
+    assert on_each_worker(server, lambda: server.offset("plus")) == [2, 2]
+
+
+def test_dead_workers_are_replaced_with_the_same_answers_state_and_counts(server, folder):
+    offset, count, counted = server.offset("plus"), add(server, 1), server.metric(OK_COUNT)
+    shutil.rmtree(folder / "plus")
+    dead = server.workers()
+    for pid in dead:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: len(server.workers() - dead) == 2)
+    assert on_each_worker(server, lambda: (server.offset("plus"), add(server, 0))) == [(offset, count)] * 2
+    assert server.metric(OK_COUNT) == counted + 2
+
+
+def test_weights_are_in_memory_once(server):
+    def megabytes():
+        texts = [
+            Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in {server.process.pid, *server.workers()}
+        ]
+        return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) / 1000
+
+    before = megabytes()
+    assert server.reload(models.config(table=models.table())).status.error_code == 0
+    ids = np.arange(0, models.TABLE_ROWS, 16, dtype=np.int32)  # One in every page.
+    assert on_each_worker(server, lambda: server.eas("table", {"ids": ids})) == [{"y": ids.tolist()}] * 2
+    assert megabytes() - before < 1.5 * 128
+
+
+def test_workers_and_their_files_do_not_outlive_the_supervisor(tmp_path):
+    with harness.serve(models.plus(1), "--workers=2", env={"TMPDIR": tmp_path}) as server:
+        workers = server.workers()
+        server.process.kill()
+        until(lambda: not any(map(_runs, workers)))
+        assert not list(tmp_path.glob("unflow-*"))
+
+
+def _runs(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
