@@ -1,0 +1,312 @@
+"""Integers that stand for the floats of a range, and the ops on them that TensorFlow 1's graph transforms write."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unflow.core import prims as p
+from unflow.core.host import host
+from unflow.core.values import Tensor, Type, type_of
+from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint8
+from unflow.errors import Error, UnsupportedError
+from unflow.ops.fake_quantization import channel_ranges, round_half_away, side_scales
+from unflow.ops.losses import require_rank
+from unflow.ops.registry import op
+from unflow.ops.windows import AvgPool, Conv2D, Ints, MaxPool
+
+Quantized = tuple[Tensor, Tensor, Tensor]
+"""Integers, and the two ends of their range."""
+
+_END = Type(float32, ())
+_OUTPUTS = "output output_min output_max"
+
+
+class Scale(NamedTuple):
+    """The floats from `low` to `high` spread over all integers of a dtype, with zero on one of them.
+
+    TensorFlow converts tensors in single precision and single values in double, and so do we.
+    """
+
+    dtype: DType
+    low: Any
+    high: Any
+
+    @property
+    def first(self) -> int:
+        return int(np.iinfo(self.dtype).min)
+
+    @property
+    def steps(self) -> float:
+        return 2.0 ** (8 * self.dtype.itemsize) - 1
+
+    @property
+    def step(self) -> Any:
+        return np.float64(self.high - self.low) / self.steps
+
+    @property
+    def start(self) -> Any:
+        step = np.float32(self.step)
+        return np.where(self.low == self.high, self.low, round_half_away(self.low / step) * step)
+
+    def to_floats(self, x: Array) -> Array:
+        step = np.float32(self.step)
+        return (self.start - np.float32(self.first) * step) + x.astype(float32) * step
+
+    def from_floats(self, x: Array) -> Array:
+        factor = np.where(self.low == self.high, 0, 1 / self.step).astype(float32)
+        offset = round_half_away(self.low * factor) - np.float32(self.first)
+        top = min(self.first + self.steps, 2**31 - 128)  # The last float32 that an int32 holds.
+        return np.clip(round_half_away(x * factor) - offset, self.first, top).astype(self.dtype)
+
+    def value(self, code: Any) -> Array:
+        return np.asarray(self.start + (np.float64(code) - self.first) * self.step, float32)
+
+    def code(self, value: Any) -> Array:
+        """It may lie outside the dtype."""
+        steps = round_half_away(np.float64(value) / self.step) - round_half_away(self.low / self.step)
+        return np.where(self.low == self.high, 0, steps).astype(int64) + self.first
+
+    def clamped(self, code: Array) -> Array:
+        return np.clip(code, self.first, self.first + int(self.steps)).astype(self.dtype)
+
+
+def _scale(x: Array, low: Array, high: Array) -> Scale:
+    if low.size != 1 or high.size != 1:
+        raise Error(
+            f"the ends of a range must be scalars, not of shapes {list(low.shape)} and {list(high.shape)}"
+        )
+    return Scale(x.dtype, low.reshape(()), high.reshape(()))
+
+
+def _with_range(dtype: DType | None, shape: Any) -> list[Type]:
+    return [Type(dtype, shape), _END, _END]
+
+
+def _quantize_types(x: Tensor, low: Tensor, high: Tensor, *, T: DType, axis: int) -> list[Type]:
+    ends = Type(float32, () if axis == -1 else (x.shape[axis],))
+    return [Type(T, type_of(x).shape), ends, ends]
+
+
+@op(outputs=_OUTPUTS)
+@host(_quantize_types)
+def QuantizeV2(
+    x: Array,
+    low: Array,
+    high: Array,
+    *,
+    T: DType,
+    mode: str = "MIN_COMBINED",
+    round_mode: str = "HALF_AWAY_FROM_ZERO",
+    narrow_range: bool = False,
+    axis: int = -1,
+    ensure_minimum_range: float = 0.01,
+) -> Quantized:
+    if round_mode == "HALF_TO_EVEN" and mode != "SCALED":
+        raise Error(f"the round mode HALF_TO_EVEN needs the mode SCALED, not {mode}")
+    if mode == "MIN_FIRST" and axis != -1:
+        raise Error("the mode MIN_FIRST takes no axis", code="UNIMPLEMENTED")
+    low, high = channel_ranges(x, low, high, axis)
+    if (high < low).any():
+        raise Error("max_range must not be below min_range")
+    least = np.maximum(1, np.maximum(abs(low), abs(high))) * np.float32(ensure_minimum_range)
+    low = np.minimum(low, 0)
+    high = np.maximum(0, np.maximum(high, low + least))
+    first, last = int(np.iinfo(T).min), int(np.iinfo(T).max)
+    if mode == "MIN_FIRST":
+        codes = Scale(T, low, high).from_floats(x)
+    elif mode == "SCALED":
+        factor = np.minimum(*side_scales(low, high, first + narrow_range, last))
+        low, high = (first + narrow_range) / factor, last / factor
+        codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_half_away)(np.clip(x, low, high) * factor)
+    else:
+        scaled = (np.clip(x, low, high) - low) * ((last - first) / (high - low).astype(float64)).astype(
+            float32
+        )
+        codes = round_half_away(scaled + first) if first else scaled + 0.5
+    shape = () if axis == -1 else (-1,)
+    return codes.astype(T), low.reshape(shape), high.reshape(shape)
+
+
+@op
+@host(lambda x, low, high, *, dtype: Type(dtype, type_of(x).shape))
+def Dequantize(
+    x: Array,
+    low: Array,
+    high: Array,
+    *,
+    mode: str = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: DType = float32,
+) -> Array:
+    if mode == "MIN_FIRST" and axis != -1:
+        raise Error("the mode MIN_FIRST takes no axis", code="UNIMPLEMENTED")
+    if dtype != float32 and mode != "MIN_COMBINED":
+        raise Error(f"{dtype} results need the mode MIN_COMBINED, not {mode}")
+    low, high = channel_ranges(x, low, high, axis)
+    first, last = int(np.iinfo(x.dtype).min), int(np.iinfo(x.dtype).max)
+    if mode == "MIN_FIRST":
+        return Scale(x.dtype, low, high).to_floats(x)
+    if mode == "SCALED":
+        return x.astype(float32) * (
+            np.maximum(low / (first + narrow_range), high / last) if first else high / last
+        )
+    return ((x.astype(float32) - first) * ((high - low) / (last - first)) + low).astype(dtype)
+
+
+@op(outputs="output_min output_max")
+@host([_END, _END])
+def RequantizationRange(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    scale, (first, last) = _scale(x, low, high), p.limits(x.dtype)
+    return np.minimum(scale.value(x.min(initial=last)), 0), scale.value(x.max(initial=first))
+
+
+@op(outputs=_OUTPUTS)
+@host(lambda x, *ends: _with_range(uint8, type_of(x).shape))
+def Requantize(
+    x: Array, low: Array, high: Array, new_low: Array, new_high: Array, *, out_type: DType
+) -> Quantized:
+    """In fixed point, with 16 bits after it."""
+    if (x.dtype, out_type) != (int32, uint8):
+        raise UnsupportedError(f"{x.dtype} cannot be requantised to {out_type}")
+    (_, low, high), (_, new_low, new_high) = _scale(x, low, high), _scale(x, new_low, new_high)
+    if new_low > 0 or new_high < new_low:
+        raise Error(f"the requested range, {new_low} to {new_high}, must rise from zero or below")
+    width, one = float(new_high - new_low) or np.inf, 1 << 16
+    factor = int(255.0 * one * float(high - low) / width)
+    middle = int((low + high) / 2 * np.float32(255 / width) * one)
+    offset = middle - int(round_half_away(np.array(one * float(new_low) * 255 / width))) + one // 2
+    return np.clip(((x.astype(int64) * factor >> 32) + offset) >> 16, 0, 255).astype(uint8), new_low, new_high
+
+
+@op(outputs=_OUTPUTS)
+def QuantizeDownAndShrinkRange(x: Tensor, low: Tensor, high: Tensor, *, out_type: DType) -> Quantized:
+    return Requantize(x, low, high, *RequantizationRange(x, low, high), out_type=out_type)
+
+
+@host(lambda x, low, high: [Type(float64, type_of(x).shape), _END])
+def _centred(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The steps from zero, as floats in which sums of products are exact, and the size of a step."""
+    scale = _scale(x, low, high)
+    if not scale.high > scale.low:
+        raise Error(f"the range from {low} to {high} is empty")
+    return x - scale.code(0).astype(float64), (scale.high - scale.low) / np.float32(scale.steps)
+
+
+def _product(function: Any, a: Tensor, b: Tensor, *ends: Tensor) -> Quantized:
+    (a, step_a), (b, step_b) = _centred(a, *ends[:2]), _centred(b, *ends[2:])
+    reach = step_a * step_b * 2.0**31
+    return p.cast(p.cast(function(a, b), int64), int32), -reach, reach
+
+
+@op(outputs="out min_out max_out")
+def QuantizedMatMul(
+    a: Tensor, b: Tensor, *ends: Tensor, transpose_a: bool = False, transpose_b: bool = False
+) -> Quantized:
+    require_rank(a, 2, "a")
+    require_rank(b, 2, "b")
+    a, b = p.moveaxis(a, 0, int(transpose_a)), p.moveaxis(b, 0, int(transpose_b))
+    return _product(p.matmul, a, b, *ends)
+
+
+@op(outputs="output min_output max_output")
+def QuantizedConv2D(
+    x: Tensor, w: Tensor, *ends: Tensor, strides: Ints, padding: str, dilations: Ints = (1, 1, 1, 1)
+) -> Quantized:
+    return _product(
+        lambda x, w: Conv2D(x, w, strides=strides, padding=padding, dilations=dilations), x, w, *ends
+    )
+
+
+@op(outputs="z min_z max_z")
+def QuantizedMul(x: Tensor, y: Tensor, *ends: Tensor) -> Quantized:
+    return _product(p.multiply, x, y, *ends)
+
+
+def _sum_scale(ends: tuple[Array, ...], headroom: int) -> Scale:
+    reach = np.asarray(max(abs(end.reshape(())) for end in ends) * 2**headroom)
+    return Scale(int32, -reach, reach)
+
+
+@op(outputs="output min_out max_out")
+@host(lambda x, *others: _with_range(int32, type_of(x).shape))
+def QuantizedBiasAdd(x: Array, bias: Array, *ends: Array) -> Quantized:
+    if x.ndim < 2 or bias.shape != x.shape[-1:]:
+        raise Error(f"a bias of shape {list(bias.shape)} does not suit an input of shape {list(x.shape)}")
+    total = _sum_scale(ends, 17)
+    x, bias = (
+        total.from_floats(_scale(y, *pair).to_floats(y)) for y, pair in ((x, ends[:2]), (bias, ends[2:]))
+    )
+    return x + bias + total.clamped(total.code(0)), total.low, total.high
+
+
+@op(outputs="z min_z max_z")
+@host(lambda x, y, *ends: _with_range(int32, p.broadcast_shapes(x.shape, y.shape)))
+def QuantizedAdd(x: Array, y: Array, *ends: Array) -> Quantized:
+    total = _sum_scale(ends, 14)
+
+    def widen(codes: Array, low: Array, high: Array) -> Array:
+        scale = _scale(codes, low, high)
+        zero, one = total.code(scale.value(0)), total.code(scale.value(1))
+        return total.clamped(zero + codes * (one - zero))
+
+    return widen(x, *ends[:2]) + widen(y, *ends[2:]), total.low, total.high
+
+
+def _rectifier(name: str, top: float | None) -> None:
+    def compute(x: Array, low: Array, high: Array) -> Quantized:
+        scale = _scale(x, low, high)
+        x = np.maximum(x, scale.clamped(scale.code(0)))
+        return x if top is None else np.minimum(x, scale.clamped(scale.code(top))), scale.low, scale.high
+
+    compute.__name__ = name
+    rule = host(lambda x, low, high: _with_range(x.dtype, type_of(x).shape))
+    op(name, outputs="activations min_activations max_activations")(rule(compute))
+
+
+_rectifier("QuantizedRelu", None)
+_rectifier("QuantizedRelu6", 6)
+
+
+@op(outputs="output min_output max_output")
+def QuantizedMaxPool(
+    x: Tensor, low: Tensor, high: Tensor, *, ksize: Ints, strides: Ints, padding: str
+) -> Quantized:
+    return (
+        p.cast(MaxPool(p.cast(x, float32), ksize=ksize, strides=strides, padding=padding), x.dtype),
+        low,
+        high,
+    )
+
+
+@op(outputs="output min_output max_output")
+def QuantizedAvgPool(
+    x: Tensor, low: Tensor, high: Tensor, *, ksize: Ints, strides: Ints, padding: str
+) -> Quantized:
+    """The mean is cut to an integer; the small factor keeps a whole one from falling short."""
+    mean = AvgPool(p.cast(x, float64), ksize=ksize, strides=strides, padding=padding)
+    return p.cast(mean * (1 + 1e-12), x.dtype), low, high
+
+
+@op(outputs=_OUTPUTS)
+def QuantizedReshape(x: Tensor, shape: Tensor, low: Tensor, high: Tensor) -> Quantized:
+    return p.reshape(x, shape), p.reshape(low, []), p.reshape(high, [])
+
+
+@op(outputs=_OUTPUTS)
+def QuantizedConcat(axis: Tensor, *inputs: Tensor) -> Quantized:
+    count = len(inputs) // 3
+    parts, lows, highs = inputs[:count], inputs[count : 2 * count], inputs[2 * count :]
+    low, high = p.minimum(p.reduce_min(p.stack(lows), 0), 0), p.reduce_max(p.stack(highs), 0)
+    if parts[0].dtype.kind == "i":
+        high = p.maximum(-low, p.absolute(high))
+        low = -high
+    return p.concat([_rescale(*each, low, high) for each in zip(parts, lows, highs)], axis), low, high
+
+
+@host(lambda x, *ends: type_of(x))
+def _rescale(x: Array, *ends: Array) -> Array:
+    old, new = _scale(x, *ends[:2]), _scale(x, *ends[2:])
+    return x if old == new else new.from_floats(old.to_floats(x))
