@@ -57,8 +57,7 @@ def _serialized(x: Array) -> bytes:
     if x.dtype != string:
         return proto.from_array(x).SerializeToString()
     message = proto.TensorProto(dtype=proto.DT_STRING, tensor_shape={"dim": [{"size": len(x)}]})
-    lengths = wire.encode_varints(np.fromiter(map(len, x), int64, len(x)), 32)
-    message.tensor_content = lengths.tobytes() + b"".join(x)
+    message.tensor_content = b"".join([*map(wire.encode_varint, map(len, x)), *x])
     return message.SerializeToString()
 
 
