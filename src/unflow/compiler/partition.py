@@ -65,6 +65,7 @@ def partition(block: Block, exported: set[Staged], *, lower_all: bool = False) -
     exported = set(exported)
     for apply, stage in stages.items():
         groups[stage].append(apply)
+        exported.update(apply.outputs if apply.effect else ())  # Or the runtime would not compute them.
         exported.update(value for value in inputs[apply] if stages.get(value.producer) != stage)  # type: ignore[arg-type]
     steps: list[Apply | Region] = []
     for stage, applies in sorted(groups.items()):
@@ -90,7 +91,9 @@ def _keep_preparation_on_host(block: Block, sources: dict[Apply, list[Apply]], l
             after_heavy.add(apply)
     wanted_on_host: set[Apply] = set()
     for apply in reversed(block.applies):
-        if apply not in after_heavy and (apply in wanted_on_host or apply.primitive is p.check):
+        if apply not in after_heavy and (
+            apply in wanted_on_host or apply.primitive in (p.check, p.size_check)
+        ):
             lowered.discard(apply)
         if apply not in lowered:
             wanted_on_host.update(sources[apply])

@@ -65,10 +65,13 @@ class Session:
         options.intra_op_num_threads = (
             threads if any(apply.primitive.heavy for apply in region.applies) else 1
         )
+        # Each constant is a file in memory, which the runtime reads in place.
         self._constants = [
-            ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(a)) for a in constants.values()
+            np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in constants.values()
         ]
-        options.add_external_initializers(list(constants), self._constants)
+        sizes = [array.size for array in self._constants]
+        options.add_external_initializers_from_files_in_memory(list(constants), self._constants, sizes)
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         self.run: Callable[..., list[Array]] = (
             session._sess.run

@@ -80,6 +80,11 @@ class Builder:
         index = self.cast(self.Not(ok), dtypes.int32)
         self.guards.append(self.ReduceSum(self.Gather(np.zeros(1, np.float32), index), keepdims=0))
 
+    def fail_unless_finite(self, x: Any) -> None:
+        """For kernels that swallow NaN. A sum is finite only if every element is."""
+        total = self.ReduceSum(x, keepdims=0)
+        self.fail_unless(self.Equal(self.Sub(total, total), np.zeros((), np.float32)))
+
     def at_least(self, x: Any, sizes: Sequence[int]) -> str:
         """`x`, after a node that fails if an axis is shorter: some kernels end the process on such a tensor."""
         short = self.cast(self.Less(self.Shape(x), self.int64s(sizes)), dtypes.int32)

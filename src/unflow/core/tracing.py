@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unflow.core.resources import Resource
-from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, as_tensor
+from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, as_tensor, is_typed
 from unflow.dtypes import DType
 from unflow.errors import Origin
 
@@ -111,7 +111,8 @@ class Trace:
     def bind(self, primitive: Primitive, operands: tuple[Tensor, ...], params: dict[str, Any]) -> Tensor:
         if Staged not in map(type, operands) and primitive.folds(*operands, **params):
             return primitive.evaluate(operands, params)
-        for rule in (primitive.simplify, *self.rewrites.get(primitive, ())):
+        rewrites = self.rewrites.get(primitive, ())
+        for rule in (primitive.simplify, *(rewrites if rewrites and is_typed(*operands) else ())):
             replacement = rule(*operands, **params)
             if replacement is not None:
                 return replacement

@@ -56,7 +56,7 @@ class Effect(enum.IntEnum):
 class Staged:
     """A tensor of a later run. Asking for what is not known of it raises CannotStage."""
 
-    __slots__ = ("block", "dtype", "index", "known", "ndim", "producer", "serial", "shape", "type")
+    __slots__ = ("block", "dtype", "index", "known", "ndim", "producer", "serial", "shape", "type", "uses")
     __array_ufunc__ = None  # Makes `array + staged` come here.
     _serials = itertools.count()
 
@@ -69,6 +69,8 @@ class Staged:
         self.serial = next(self._serials)
         self.known: Array | None = None
         """For a small integer tensor, its elements as ints and sizes."""
+        self.uses: int | None = None
+        """How many operations will use it, where an earlier pass has counted them."""
         if type.dtype is not None:
             self.dtype = type.dtype
         if type.shape is not None:
@@ -156,6 +158,14 @@ class Block:
 
 def is_staged(x: Tensor) -> bool:
     return type(x) is Staged
+
+
+def is_typed(*values: Tensor) -> bool:
+    """Whether their dtypes and ranks are known."""
+    for x in values:  # noqa: SIM110 (it is asked of every operation)
+        if type(x) is Staged and (x.type.dtype is None or x.type.shape is None):
+            return False
+    return True
 
 
 def type_of(x: Tensor) -> Type:

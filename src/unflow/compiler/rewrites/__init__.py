@@ -1,10 +1,40 @@
-"""Rewrites that make a program faster and leave its answers and errors as they are."""
+"""Rewrites that make a program faster, and leave its answers and errors as they are.
 
-from unflow.core.tracing import Rewrites
+Importing a module of rewrites registers them. They run as each operation is recorded, first under
+the ops and then again in each pass below, when it is known how often each value is used.
+"""
+
+from unflow.compiler.rewrites import algebra, fusions, linear, lists  # noqa: F401
+from unflow.compiler.rewrites.loops import LoopRemover
+from unflow.compiler.rewrites.registry import REWRITES
+from unflow.compiler.rewrites.retrace import Retracer
+from unflow.compiler.rewrites.selections import Narrower, find_selections
+from unflow.core import prims as p
 from unflow.core.values import Block
 
-REWRITES: Rewrites = {}
+__all__ = ["REWRITES", "optimize"]
+
+_MOST_ROUNDS = 4
 
 
 def optimize(block: Block) -> Block:
+    block = _settle(block)
+    if any(apply.primitive is p.loop_p for apply in block.walk()):
+        block = _settle(LoopRemover(block, REWRITES).result())
+    if narrowed := find_selections(block):
+        block = Narrower(block, REWRITES, narrowed).result()
     return block
+
+
+def _settle(block: Block) -> Block:
+    """One rewrite can leave a value with a single use, and so allow another."""
+    for _ in range(_MOST_ROUNDS):
+        before = _length(block)
+        block = Retracer(block, REWRITES).result()
+        if _length(block) >= before:
+            break
+    return block
+
+
+def _length(block: Block) -> int:
+    return sum(1 for _ in block.walk())

@@ -4,7 +4,7 @@ Where a function gives a primitive a friendlier form, the primitive's name ends 
 """
 
 # ruff: noqa: F401
-from unflow.core.prims.checks import check, require, require_at_most, require_same
+from unflow.core.prims.checks import check, require, require_at_most, require_same, size_check
 from unflow.core.prims.control import branch, branch_p, join, loop, loop_p
 from unflow.core.prims.elementwise import (
     BOOLS,
@@ -102,7 +102,7 @@ from unflow.core.prims.layout import (
     transpose_p,
     zeros,
 )
-from unflow.core.prims.products import matmul
+from unflow.core.prims.products import affine, matmul
 from unflow.core.prims.reductions import (
     Reduction,
     arg_extremum,

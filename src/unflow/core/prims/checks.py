@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from unflow.core.onnx_builder import Builder
-from unflow.core.prims.elementwise import BOOLS, equal, less_equal
-from unflow.core.prims.shapes import scalar
+from unflow.core.prims.elementwise import BOOLS
+from unflow.core.prims.shapes import Formula, as_formulas, as_function, evaluate, scalar, sizes
 from unflow.core.sizes import Dim, Size, at_most, same
-from unflow.core.tracing import Primitive
+from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Effect, Tensor, Type, is_staged
-from unflow.dtypes import Array
+from unflow.dtypes import Array, int64
 from unflow.errors import Error
 
 Message = str | Callable[..., str]
@@ -40,7 +40,47 @@ class Check(Primitive):
         return ()
 
 
+class SizeCheck(Primitive):
+    """Fail unless two sizes, given as formulas, are equal or, with `at_most`, in order."""
+
+    effect = Effect.CHECK
+    minds_resources = True
+
+    def numpy(self, *sources: Array, **params: Any) -> tuple[()]:
+        return self.specialize(*sources, **params)(*sources)
+
+    def specialize(self, *sources: Tensor, formulas: tuple[Formula, ...], at_most: bool, message: str) -> Any:
+        sides = as_function(formulas, len(sources))
+
+        def compare(*sources: Array) -> tuple[()]:
+            a, b = sides(*sources)
+            if a > b or (a < b and not at_most):
+                raise Error(message.format(a, b))
+            return ()
+
+        return compare
+
+    def result(self, *sources: Tensor, **params: Any) -> list[Type]:
+        return []
+
+    def simplify(
+        self, *sources: Tensor, formulas: tuple[Formula, ...], at_most: bool, message: str
+    ) -> tuple[()]:
+        a, b = (evaluate(formula, sources) for formula in formulas)
+        (require_at_most if at_most else require_same)(a, b, message)
+        return ()
+
+    def lowers(self, *sources: Tensor, formulas: tuple[Formula, ...], **params: Any) -> bool:
+        return sizes.lowers(*sources, formulas=formulas, dtype=int64, shape=(2,))
+
+    def onnx(self, g: Builder, /, *sources: Tensor, formulas: Any, at_most: bool, message: str) -> tuple[()]:
+        a, b = (sizes.onnx(g, *sources, formulas=(each,), dtype=int64, shape=(1,)) for each in formulas)
+        g.fail_unless(g.node("LessOrEqual" if at_most else "Equal", a, b))
+        return ()
+
+
 check = Check("check")
+size_check = SizeCheck("size_check")
 
 
 def require(ok: Tensor, message: Message, *shown: Any) -> None:
@@ -53,9 +93,16 @@ def require(ok: Tensor, message: Message, *shown: Any) -> None:
 def require_same(a: Dim, b: Dim, message: str) -> None:
     """`message` has a `{}` for each of the two sizes."""
     if not same(a, b):
-        require(equal(scalar(a), scalar(b)), message, a, b)
+        _compare(a, b, at_most=False, message=message)
 
 
 def require_at_most(a: Dim, b: Dim, message: str) -> None:
     if not at_most(a, b):
-        require(less_equal(scalar(a), scalar(b)), message, a, b)
+        _compare(a, b, at_most=True, message=message)
+
+
+def _compare(a: Dim, b: Dim, **params: Any) -> None:
+    sources, formulas = as_formulas([a, b])
+    if not sources:
+        raise Error(params["message"].format(a, b))
+    current_trace().record(size_check, sources, {"formulas": formulas, **params})

@@ -22,7 +22,7 @@ from unflow.core.prims.shapes import (
     on_sizes,
     to_sizes,
 )
-from unflow.core.sizes import Dim, Size, at_most, exact_quotient, is_natural, same, same_shape
+from unflow.core.sizes import Dim, Size, at_most, exact_quotient, is_natural, same, same_shape, smaller
 from unflow.core.tracing import Primitive
 from unflow.core.values import Shape, Staged, Tensor, Type, is_staged, producer, type_of
 from unflow.dtypes import Array, DType, int64
@@ -75,6 +75,12 @@ class Reshape(Movement):
             return None
         if same_shape(before, after):
             return x
+        if (
+            (source := producer(x))
+            and source.primitive in (self, regroup_p)
+            and _keeps_count(source.operands[0], x)
+        ):
+            return reshape(source.operands[0], after)
         sizes = tuple(_relative(size, before) for size in after)
         unknown = [size for size in after if isinstance(size, Size)]
         if None in sizes and len(unknown) == 1 and not any(same(size, 0) for size in after):
@@ -143,6 +149,10 @@ class Regroup(Movement):
             for axis in axes:
                 parts[-1] = g.Mul(parts[-1], g.Shape(x, start=axis, end=axis + 1))
         return g.Reshape(x, g.Concat(*parts, axis=0), allowzero=1)
+
+
+def _keeps_count(before: Tensor, after: Tensor) -> bool:
+    return type_of(before).shape is not None and same(math.prod(before.shape), math.prod(after.shape))
 
 
 def _units_aside(shape: Any) -> list[str]:
@@ -261,7 +271,8 @@ class Slice(Movement):
             length = len(range(size)[first:last:step])
         elif step == 1 and is_natural(first):
             last = size if same(last, END) else last
-            length = last - first if at_most(first, last) and at_most(last, size) else None
+            if at_most(first, last) and (same(first, 0) or at_most(last, size)):
+                length = smaller(last, size) - first
         return Type(x.dtype, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
     def simplify(self, x: Tensor, start: Tensor, stop: Tensor, *, axis: int, step: int) -> Tensor | None:

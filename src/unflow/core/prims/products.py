@@ -31,4 +31,24 @@ class Matmul(Primitive):
         return g.MatMul(a, b)
 
 
+class Affine(Primitive):
+    """`x @ w + bias`, for a constant matrix and a constant vector."""
+
+    onnx_dtypes = FLOATS
+    heavy = True
+
+    def numpy(self, x: Array, w: Array, bias: Array) -> Array:
+        return x @ w + bias
+
+    def result(self, x: Tensor, w: Tensor, bias: Tensor) -> Type:
+        agreed(x.shape[-1], w.shape[0])
+        return Type(x.dtype, (*x.shape[:-1], w.shape[1]))
+
+    def onnx(self, g: Builder, /, x: Tensor, w: Array, bias: Array) -> str:
+        if not bias.any():
+            return g.MatMul(x, w)
+        return g.Gemm(x, w, bias) if x.ndim == 2 else g.Add(g.MatMul(x, w), bias)
+
+
 matmul = Matmul("matmul")
+affine = Affine("affine")

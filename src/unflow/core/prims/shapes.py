@@ -39,19 +39,19 @@ class Sizes(Primitive):
     """An integer tensor whose elements are formulas of its operands' sizes and elements."""
 
     def numpy(self, *sources: Array, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Array:
-        return np.array([_evaluate(formula, sources) for formula in formulas], dtype).reshape(shape)
+        return np.array([evaluate(formula, sources) for formula in formulas], dtype).reshape(shape)
 
     def specialize(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Any:
-        match formulas, shape:
-            case [("axis", 0, axis)], ():
-                return lambda x: np.array(x.shape[axis], dtype)
-        return None
+        elements = as_function(formulas, len(sources))
+        if shape == ():
+            return lambda *sources: np.array(elements(*sources)[0], dtype)
+        return (lambda *sources: np.array(elements(*sources), dtype)) if len(shape) == 1 else None
 
     def result(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Type:
         return Type(dtype, shape)
 
     def simplify(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Tensor:
-        return from_sizes([_evaluate(formula, sources) for formula in formulas], dtype, shape)
+        return from_sizes([evaluate(formula, sources) for formula in formulas], dtype, shape)
 
     def lowers(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> bool:
         return all(map(_divides_safely, formulas))
@@ -87,15 +87,14 @@ def from_sizes(elements: Iterable[Dim], dtype: DType = int64, shape: tuple[int, 
     shape = (len(elements),) if shape is None else shape
     if Size not in map(type, elements):
         return np.array(elements, dtype).reshape(shape)
-    sources: dict[Staged, int] = {}
-    formulas = tuple(_formula(element, sources) for element in elements)
+    sources, formulas = as_formulas(elements)
     if len(sources) == 1:
         [source] = sources
         whole = formulas == tuple(("item", 0, index) for index in range(len(formulas)))
         if whole and source.dtype == dtype and source.shape == shape:
             return source
     params = {"formulas": formulas, "dtype": dtype, "shape": shape}
-    staged = current_trace().record(sizes, tuple(sources), params)
+    staged = current_trace().record(sizes, sources, params)
     staged.known = _object_array(elements).reshape(shape)
     return staged
 
@@ -193,6 +192,30 @@ def _object_array(elements: Sequence[Any]) -> Array:
     return np.fromiter(elements, object, len(elements))
 
 
+def as_formulas(elements: Iterable[Dim]) -> tuple[tuple[Staged, ...], tuple[Formula, ...]]:
+    """The values that the sizes rest on, and the sizes in terms of those."""
+    sources: dict[Staged, int] = {}
+    formulas = tuple(_formula(element, sources) for element in elements)
+    return tuple(sources), formulas
+
+
+@functools.lru_cache(1024)
+def as_function(formulas: tuple[Formula, ...], source_count: int) -> Callable[..., tuple[int, ...]]:
+    """`evaluate` for arrays, as Python. Its source holds nothing but integers and names of ours."""
+
+    def source(formula: Formula) -> str:
+        match formula:
+            case int():
+                return f"{formula:d}"
+            case "axis" | "item" as kind, position, at:
+                return f"x{position:d}.shape[{at:d}]" if kind == "axis" else f"x{position:d}.item({at:d})"
+        return f"{formula[0]}({source(formula[1])}, {source(formula[2])})"
+
+    names = ", ".join(f"x{position}" for position in range(source_count))
+    body = "".join(f"{source(formula)}, " for formula in formulas)
+    return eval(f"lambda {names}: ({body})", _FUNCTIONS | {"max": max, "min": min})
+
+
 def _formula(size: Dim, sources: dict[Staged, int]) -> Formula:
     if not isinstance(size, Size):
         return int(size)
@@ -208,7 +231,7 @@ def _formula(size: Dim, sources: dict[Staged, int]) -> Formula:
     return functools.reduce(lambda a, b: ("add", a, b), terms)
 
 
-def _evaluate(formula: Formula, sources: Sequence[Tensor]) -> Dim:
+def evaluate(formula: Formula, sources: Sequence[Tensor]) -> Dim:
     if isinstance(formula, int):
         return formula
     kind, left, right = formula
@@ -217,7 +240,7 @@ def _evaluate(formula: Formula, sources: Sequence[Tensor]) -> Dim:
     if kind == "item":
         source = sources[left]
         return to_sizes(source)[right] if type(source) is Staged else source.item(right)
-    return _FUNCTIONS[kind](_evaluate(left, sources), _evaluate(right, sources))
+    return _FUNCTIONS[kind](evaluate(left, sources), evaluate(right, sources))
 
 
 def _divides_safely(formula: Formula) -> bool:

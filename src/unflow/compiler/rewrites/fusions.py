@@ -1,0 +1,159 @@
+"""Recognises layer norms, GELUs, swishes and attention by what they compute."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unflow.compiler.rewrites.polynomials import anchors, equals, expand, leaves, multiple_of, polynomial
+from unflow.compiler.rewrites.registry import (
+    either_way,
+    is_constant,
+    made_by,
+    only_use_of,
+    rewrite,
+    stretches_nothing,
+    uniform,
+    unreshaped,
+)
+from unflow.core import prims as p
+from unflow.core.prims.fused import GELU_CUBIC, attention, gelu, layer_norm, swish
+from unflow.core.sizes import same, same_shape
+from unflow.core.tracing import Primitive
+from unflow.core.values import Apply, Tensor
+from unflow.dtypes import float32
+
+# For each function: its argument as a polynomial in x, twice the GELU as one in x and itself, and the kind.
+_GELUS: dict[Primitive, Any] = {
+    p.erf: ({(1,): math.sqrt(0.5)}, {(1, 0): 1, (1, 1): 1}, "none"),
+    p.erfc: ({(1,): -math.sqrt(0.5)}, {(1, 1): 1}, "none"),
+    p.tanh: (
+        {(1,): math.sqrt(2 / math.pi), (3,): math.sqrt(2 / math.pi) * GELU_CUBIC},
+        {(1, 0): 1, (1, 1): 1},
+        "tanh",
+    ),
+}
+
+
+@rewrite(p.add, p.subtract, p.multiply, p.divide, named=True)
+def fuse_formula(primitive: Primitive, *operands: Tensor) -> Tensor | None:
+    if operands[0].dtype != float32:
+        return None
+    for anchor in anchors(operands, p.sqrt, *_GELUS):
+        fuse = _layer_norm if anchor.primitive is p.sqrt else _gelu
+        if (fused := fuse(primitive, operands, anchor)) is not None:
+            return fused
+    return None
+
+
+def _gelu(primitive: Primitive, operands: tuple[Tensor, ...], anchor: Apply) -> Tensor | None:
+    argument, doubled, kind = _GELUS[anchor.primitive]
+    for x in leaves(operands, 3):
+        if equals(polynomial(anchor.operands[0], [x]), argument) and stretches_nothing(x, *operands):
+            factor = multiple_of(expand(primitive, operands, [x, anchor.outputs[0]]), doubled)
+            if factor is not None:
+                return gelu(x, approximate=kind) * (2 * factor).astype(float32)
+    return None
+
+
+def _mean_of(mean: Tensor) -> tuple[Tensor, int] | None:
+    """What `mean` averages over its last axes, and over how many elements, if it broadcasts against that."""
+    source = made_by(unreshaped(mean), p.reduce_mean)
+    if source is None:
+        return None
+    [x], axes = source.operands, source.params["axes"]
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    padded = (1,) * (x.ndim - mean.ndim) + mean.shape
+    first = min((axis for axis in axes if not same(x.shape[axis], 1)), default=0)
+    count = math.prod(x.shape[first:])
+    trailing = all(same(size, 1) for size in kept[first:])
+    return (
+        (x, count) if trailing and type(count) is int and count and same_shape(padded, tuple(kept)) else None
+    )
+
+
+def _layer_norm(primitive: Primitive, operands: tuple[Tensor, ...], deviation: Apply) -> Tensor | None:
+    shifted = made_by(deviation.operands[0], p.add)
+    for variance, epsilon in either_way(*shifted.operands) if shifted else ():
+        squares = _mean_of(variance) if is_constant(epsilon) and epsilon.size == 1 else None
+        if squares is None:
+            continue
+        for mean in leaves(squares[:1], 3):
+            averaged = _mean_of(mean)
+            if averaged is None or averaged[1] != squares[1]:
+                continue
+            x, count = averaged
+            if not equals(polynomial(squares[0], [x, mean]), {(2, 0): 1, (1, 1): -2, (0, 2): 1}):
+                continue
+            terms = expand(primitive, operands, [x, mean, deviation.outputs[0]]) or {}
+            shift = terms.pop((0, 0, 0), np.zeros(()))
+            scale = multiple_of(terms, {(1, 0, -1): 1, (0, 1, -1): -1})
+            if scale is not None and stretches_nothing(x, *operands):
+                return _normalised(x, count, epsilon.item()) * scale.astype(float32) + shift.astype(float32)
+    return None
+
+
+def _normalised(x: Tensor, count: int, epsilon: float) -> Tensor:
+    rows = unreshaped(x)
+    rows = rows if rows.ndim and same(rows.shape[-1], count) else p.reshape(x, [p.size_of(x) // count, count])
+    y = layer_norm(rows, np.ones(count, float32), np.zeros(count, float32), epsilon=epsilon)
+    y.uses = 1
+    y = p.reshape(y, x.shape)
+    y.uses = 1
+    return y
+
+
+@rewrite(p.multiply)
+def fuse_swish(a: Tensor, b: Tensor) -> Tensor | None:
+    for x, gate in either_way(a, b):
+        if (source := made_by(gate, p.sigmoid)) and source.operands[0] is x and x.dtype == float32:
+            return swish(x)
+    return None
+
+
+@rewrite(p.matmul)
+def fuse_attention(weights: Tensor, value: Tensor) -> Tensor | None:
+    softmax = only_use_of(weights, p.softmax)
+    if (
+        softmax is None
+        or softmax.params["log"]
+        or weights.ndim != 4
+        or value.ndim != 4
+        or value.dtype != float32
+    ):
+        return None
+    [scores], bias, scale = softmax.operands, [], 1.0
+    if biased := only_use_of(scores, p.add):
+        pairs = either_way(*biased.operands)
+        scores, *bias = next(
+            (pair for pair in pairs if _is_scores(pair[0]) and stretches_nothing(*pair)), (scores,)
+        )
+    if scaled := only_use_of(scores, p.multiply, p.divide):
+        scores, factor = scaled.operands
+        if not is_constant(factor) or not (found := uniform(factor)) or not stretches_nothing(scores, factor):
+            return None
+        scale = float(found if scaled.primitive is p.multiply else 1 / found)
+    product = only_use_of(scores, p.matmul)
+    if product is None or any(operand.ndim != 4 for operand in product.operands):
+        return None
+    query, key = product.operands
+    agree = same_shape(query.shape[:2], key.shape[:2]) and same_shape(key.shape[:2], value.shape[:2])
+    if not agree or not same(key.shape[3], value.shape[2]) or not same(query.shape[3], key.shape[2]):
+        return None
+    if any(type(size) is not int for size in (query.shape[1], query.shape[3], value.shape[3])):
+        return None
+    bias = [p.reshape(each, (1,) * (4 - each.ndim) + each.shape) for each in bias]
+    bias = [p.broadcast_to(each, (*each.shape[:2], *weights.shape[2:])) for each in bias]
+    heads_last = (
+        p.transpose(query, (0, 2, 1, 3)),
+        p.transpose(key, (0, 3, 1, 2)),
+        p.transpose(value, (0, 2, 1, 3)),
+    )
+    return p.transpose(attention(*heads_last, *bias, scale=scale), (0, 2, 1, 3))
+
+
+def _is_scores(x: Tensor) -> bool:
+    scaled = made_by(x, p.multiply, p.divide)
+    return made_by(scaled.operands[0] if scaled else x, p.matmul) is not None

@@ -1,0 +1,140 @@
+"""A list or an array that was made from a tensor is that tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unflow.compiler.rewrites.registry import is_constant, made_by, rewrite
+from unflow.core import prims as p
+from unflow.core.sizes import is_natural, same
+from unflow.core.tracing import current_trace
+from unflow.core.values import Apply, Tensor
+from unflow.dtypes import DType, int32
+from unflow.ops import lists, tensor_arrays
+from unflow.ops.elements import is_complete
+from unflow.ops.registry import ShapeAttr
+
+
+def fits(shape: Any, stated: ShapeAttr) -> bool:
+    """Whether an element of this shape is proven to suit the stated one."""
+    return stated is None or (
+        len(shape) == len(stated) and all(b is None or same(a, b) for a, b in zip(shape, stated))
+    )
+
+
+def require_fit(shape: Any, stated: Tensor) -> None:
+    """`stated` is a list's element shape, a tensor that `can_check` accepts."""
+    for size, wanted in zip(shape, p.to_sizes(stated)) if stated.ndim else ():
+        if not same(wanted, -1):
+            p.require_same(size, wanted, "an element has the size {} where the list's have {}")
+
+
+def can_check(shape: Any, stated: Tensor) -> bool:
+    if stated.ndim == 0:
+        return is_constant(stated) and stated == -1
+    if stated.ndim > 1 or not same(stated.shape[0], len(shape)):
+        return False
+    return all(same(wanted, -1) or is_natural(wanted) for wanted in p.to_sizes(stated))
+
+
+def _listed(handle: Tensor, dtype: DType) -> Tensor | None:
+    source = made_by(handle, lists.TensorListFromTensor)
+    if source is None:
+        return None
+    x, stated = source.operands
+    if not x.ndim or x.dtype != dtype or not can_check(x.shape[1:], stated):
+        return None
+    require_fit(x.shape[1:], stated)
+    return x
+
+
+@rewrite(lists.TensorListGetItem)
+def item_of_tensor(handle: Tensor, index: Tensor, shape: Tensor, *, element_dtype: DType) -> Tensor | None:
+    x = None if index.ndim else _listed(handle, element_dtype)
+    return None if x is None else p.gather(x, index)
+
+
+@rewrite(lists.TensorListStack)
+def stack_of_tensor(
+    handle: Tensor, shape: Tensor, *, element_dtype: DType, num_elements: int
+) -> Tensor | None:
+    source = made_by(handle, lists.TensorListFromTensor)
+    if source is None or not can_check(source.operands[0].shape[1:], shape):
+        return None
+    x = _listed(handle, element_dtype)
+    if x is None:
+        return None
+    require_fit(x.shape[1:], shape)
+    if num_elements != -1:
+        p.require_same(x.shape[0], num_elements, "the list has {} elements, and {} are expected")
+    stated = [each for each in (shape, source.operands[1]) if each.ndim]
+    if not stated or any(all(same(size, -1) for size in sizes) for sizes in zip(*map(p.to_sizes, stated))):
+        p.require_at_most(
+            1, x.shape[0], "a list whose element shape is not known needs {} element, and has {}"
+        )
+    return x
+
+
+def creation_of(handle: Tensor) -> Apply | None:
+    return made_by(handle, tensor_arrays.TensorArrayV3)
+
+
+def _scattered(handle: Tensor, flow: Tensor, dtype: DType) -> Tensor | None:
+    """The tensor whose rows are all that the array holds."""
+    created, scatter = creation_of(handle), made_by(flow, tensor_arrays.array_scatter)
+    if created is None or scatter is None or scatter.operands[0] is not handle:
+        return None
+    _, indices, x, first_flow = scatter.operands
+    if first_flow is not created.outputs[1] or not x.ndim or not dtype == x.dtype == created.params["dtype"]:
+        return None
+    size = p.to_size(created.operands[0])
+    whole = same(size, x.shape[0]) or (same(size, 0) and created.params["dynamic_size"])
+    return (
+        x
+        if whole and _is_range(indices, x.shape[0]) and fits(x.shape[1:], created.params["element_shape"])
+        else None
+    )
+
+
+def _is_range(indices: Tensor, count: Any) -> bool:
+    if indices.ndim != 1 or not same(indices.shape[0], count):
+        return False
+    return (
+        indices.tolist() == list(range(count))
+        if is_constant(indices)
+        else made_by(indices, p.iota) is not None
+    )
+
+
+@rewrite(tensor_arrays.array_read)
+def read_of_tensor(handle: Tensor, index: Tensor, flow: Tensor, *, dtype: DType) -> Tensor | None:
+    # Only in a loop. Elsewhere there is nothing to gain, and reading twice should fail.
+    in_loop = not is_constant(handle) and handle.block is not current_trace().block
+    x = _scattered(handle, flow, dtype) if in_loop and not index.ndim else None
+    return None if x is None else p.gather(x, index)
+
+
+@rewrite(tensor_arrays.array_gather)
+def gather_of_tensor(
+    handle: Tensor, indices: Tensor, flow: Tensor, *, dtype: DType, element_shape: ShapeAttr
+) -> Tensor | None:
+    x = _scattered(handle, flow, dtype)
+    if x is None or not _is_range(indices, x.shape[0]) or not fits(x.shape[1:], element_shape):
+        return None
+    if not is_complete(element_shape) and not is_complete(handle.producer.params["element_shape"]):
+        p.require_at_most(
+            1, x.shape[0], "an array whose element shape is not known needs {} element, and has {}"
+        )
+    return x
+
+
+@rewrite(tensor_arrays.array_size)
+def size_of_array(handle: Tensor, flow: Tensor) -> Tensor | None:
+    created = creation_of(handle)
+    if created is None:
+        return None
+    if (x := _scattered(handle, flow, created.params["dtype"])) is not None:
+        return p.scalar(x.shape[0], int32)
+    size = created.operands[0]
+    fixed = not created.params["dynamic_size"] and not size.ndim and is_natural(p.to_size(size))
+    return size if fixed and made_by(flow, p.loop_p) else None
