@@ -21,6 +21,7 @@ from unflow.kernels.jit import (
     OutInt64s2,
     kernel,
     subroutine,
+    word_at,
 )
 from unflow.kernels.spans import LENGTH_MASK, length_of, span, start_of
 from unflow.kernels.tables import FREE, same_string
@@ -30,6 +31,7 @@ FIELD_1, FIELD_2, FIELD_3 = 10, 18, 26
 """The tags of fields that have a length. In a Feature they hold bytes, floats and integers."""
 BYTES, FLOATS, INTEGERS = FIELD_1, FIELD_2, FIELD_3
 _ONE_INTEGER, _ONE_FLOAT = 8, 13
+_SPREAD, _POSITIVE = 0x61C8864680B583EB, 2**63 - 1
 
 # The columns of a plan, which has a row for each feature. SIZE is ANY_SIZE, or the number of values that
 # each example must have; DEFAULT is where its default starts, or MISSING.
@@ -40,6 +42,8 @@ MALFORMED, WRONG_TYPE, WRONG_SIZE, REQUIRED = range(1, 5)
 
 @subroutine
 def _varint(data: Any, at: Any, end: Any) -> Any:
+    if at < end and data[uint64(at)] < 128:
+        return int64(data[uint64(at)]), at + 1
     value = shift = 0
     while at < end and shift < 70:
         byte = int64(data[uint64(at)])
@@ -59,10 +63,17 @@ def _delimited(data: Any, at: Any, end: Any) -> Any:
 @subroutine
 def key_code(data: Any, key: Any) -> Any:
     """A hash that is the same in a kernel and, on bytes, in Python."""
-    code = 0
-    for at in range(start_of(key), start_of(key) + length_of(key)):
-        code = (code * 16777619 + data[uint64(at)]) & LENGTH_MASK
-    return (code * 0x61C88647 >> 24) & LENGTH_MASK
+    at, code = start_of(key), length_of(key)
+    end = at + code
+    if code < 8:
+        for index in range(at, end):
+            code = code << 8 | data[uint64(index)]
+    else:
+        while at < end - 8:
+            code, at = ((code ^ word_at(data, at)) * _SPREAD) & _POSITIVE, at + 8
+            code ^= code >> 32
+        code = (code ^ word_at(data, end - 8)) & _POSITIVE
+    return (((code ^ (code >> 32)) * _SPREAD) & _POSITIVE) >> 32
 
 
 @kernel
@@ -117,13 +128,10 @@ def locate(
                 if at != entry_end:
                     return row
                 slot = key_code(data, name) & (len(slots) - 1)
-                while slots[slot] != FREE:  # A key that is wanted twice has two slots.
-                    key = slots[slot]
-                    if same_string(key_data, keys[key], data, name) and (
-                        length_of(value) or not skips_empty[key]
-                    ):
-                        found[key, row] = value
+                while slots[slot] != FREE and not same_string(key_data, keys[slots[slot]], data, name):
                     slot = (slot + 1) & (len(slots) - 1)
+                if slots[slot] != FREE and (length_of(value) or not skips_empty[slots[slot]]):
+                    found[slots[slot], row] = value
         if at > end:
             return row
     return -1

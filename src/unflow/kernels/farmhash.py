@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import uint64
 
-from unflow.kernels.jit import Bytes, Int64s, OutInt64s, kernel, subroutine
+from unflow.kernels.jit import Bytes, Int64s, OutInt64s, kernel, subroutine, word_at
 from unflow.kernels.spans import length_of, start_of
 
 K0, K1, K2 = uint64(0xC3A5C85C97CB3127), uint64(0xB492B66FBE98F273), uint64(0x9AE16A3B2F90404F)
@@ -19,11 +19,6 @@ def little_endian(data: Any, at: Any, count: Any) -> Any:
     for index in range(count):
         word |= uint64(data[uint64(at + index)]) << uint64(8 * index)
     return word
-
-
-@subroutine
-def _word(data: Any, at: Any) -> Any:
-    return little_endian(data, at, 8)
 
 
 @subroutine
@@ -45,9 +40,9 @@ def _mix(u: Any, v: Any, factor: Any) -> Any:
 @subroutine
 def _absorb(data: Any, at: Any, a: Any, b: Any) -> Any:
     """Fold 32 bytes into a pair of words."""
-    a += _word(data, at)
-    last = _word(data, at + 24)
-    total = a + _word(data, at + 8) + _word(data, at + 16)
+    a += uint64(word_at(data, at))
+    last = uint64(word_at(data, at + 24))
+    total = a + uint64(word_at(data, at + 8)) + uint64(word_at(data, at + 16))
     return total + last, rotate(b + a + last, 21) + rotate(total, 44) + a
 
 
@@ -55,7 +50,7 @@ def _absorb(data: Any, at: Any, a: Any, b: Any) -> Any:
 def _over_64(data: Any, at: Any, length: Any) -> Any:
     y = uint64(81) * K1 + uint64(113)
     z = shift_mix(y * K2 + uint64(113)) * K2
-    x = uint64(81) * K2 + _word(data, at)
+    x = uint64(81) * K2 + uint64(word_at(data, at))
     v0 = v1 = w0 = w1 = uint64(0)
     factor, weight, last = K1, uint64(1), at + length - 64
     while True:
@@ -64,11 +59,15 @@ def _over_64(data: Any, at: Any, length: Any) -> Any:
             w0 += uint64((length - 1) & 63)
             v0 += w0
             w0 += v0
-        x = (rotate(x + y + v0 + _word(data, at + 8), 37) * factor) ^ (w1 * weight)
-        y = rotate(y + v1 + _word(data, at + 48), 42) * factor + v0 * weight + _word(data, at + 40)
+        x = (rotate(x + y + v0 + uint64(word_at(data, at + 8)), 37) * factor) ^ (w1 * weight)
+        y = (
+            rotate(y + v1 + uint64(word_at(data, at + 48)), 42) * factor
+            + v0 * weight
+            + uint64(word_at(data, at + 40))
+        )
         z = rotate(z + w0, 33) * factor
         v0, v1 = _absorb(data, at, v1 * factor, x + w0)
-        w0, w1 = _absorb(data, at + 32, z + w1, y + _word(data, at + 16))
+        w0, w1 = _absorb(data, at + 32, z + w1, y + uint64(word_at(data, at + 16)))
         x, z = z, x
         if at == last:
             return _mix(_mix(v0, w0, factor) + shift_mix(y) * K0 + z, _mix(v1, w1, factor) + x, factor)
@@ -78,14 +77,14 @@ def _over_64(data: Any, at: Any, length: Any) -> Any:
 @subroutine
 def _over_16(data: Any, at: Any, length: Any, factor: Any) -> Any:
     end = at + length
-    a = _word(data, at) * (K1 if length <= 32 else K2)
-    b, c = _word(data, at + 8), _word(data, end - 8) * factor
-    y = rotate(a + b, 43) + rotate(c, 30) + _word(data, end - 16) * K2
+    a = uint64(word_at(data, at)) * (K1 if length <= 32 else K2)
+    b, c = uint64(word_at(data, at + 8)), uint64(word_at(data, end - 8)) * factor
+    y = rotate(a + b, 43) + rotate(c, 30) + uint64(word_at(data, end - 16)) * K2
     z = _mix(y, a + rotate(b + K2, 18) + c, factor)
     if length <= 32:
         return z
-    e, f = _word(data, at + 16) * factor, _word(data, at + 24)
-    g, h = (y + _word(data, end - 32)) * factor, (z + _word(data, end - 24)) * factor
+    e, f = uint64(word_at(data, at + 16)) * factor, uint64(word_at(data, at + 24))
+    g, h = (y + uint64(word_at(data, end - 32))) * factor, (z + uint64(word_at(data, end - 24))) * factor
     return _mix(rotate(e + f, 43) + rotate(g, 30) + h, e + rotate(f + a, 18) + g, factor)
 
 
@@ -106,7 +105,7 @@ def hash_runs(data: Bytes, spans: Int64s, ends: Int64s, buckets: Int64s, out: Ou
             elif length > 16:
                 value = _over_16(data, at, length, factor)
             elif length >= 8:
-                a, b = _word(data, at) + K2, _word(data, end - 8)
+                a, b = uint64(word_at(data, at)) + K2, uint64(word_at(data, end - 8))
                 value = _mix(rotate(b, 37) * factor + a, (rotate(a, 25) + b) * factor, factor)
             elif length >= 4:
                 a = uint64(length) + (little_endian(data, at, 4) << uint64(3))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from numpy import uint64
 
 from unflow.kernels.farmhash import little_endian, rotate, shift_mix
-from unflow.kernels.jit import Bytes, Int64s, OutUInt64s, UInt64s, kernel
+from unflow.kernels.jit import Bytes, Int64s, OutUInt64s, UInt64s, kernel, word_at
 from unflow.kernels.spans import length_of, start_of
 
 MURMUR_FACTOR = uint64(0xC6A4A7935BD1E995)
@@ -19,7 +19,7 @@ def murmur(data: Bytes, spans: Int64s, out: OutUInt64s) -> None:
         tail = start + (length & -8)
         value = _MURMUR_SEED ^ (uint64(length) * MURMUR_FACTOR)
         for at in range(start, tail, 8):
-            word = shift_mix(little_endian(data, at, 8) * MURMUR_FACTOR) * MURMUR_FACTOR
+            word = shift_mix(uint64(word_at(data, at)) * MURMUR_FACTOR) * MURMUR_FACTOR
             value = (value ^ word) * MURMUR_FACTOR
         if length & 7:
             value = (value ^ little_endian(data, tail, length & 7)) * MURMUR_FACTOR
@@ -36,7 +36,7 @@ def siphash(data: Bytes, spans: Int64s, key: UInt64s, out: OutUInt64s) -> None:
         for at in range(start, tail + 16, 8):  # The whole words, the tail, and the finish.
             word, rounds = uint64(0), 2
             if at < tail:
-                word = little_endian(data, at, 8)
+                word = uint64(word_at(data, at))
             elif at == tail:
                 word = little_endian(data, at, length & 7) | (uint64(length) << uint64(56))
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -56,6 +57,7 @@ class Kernel:
         import numba.extending
 
         with _lock:
+            _register_word_at()
             while _unregistered:
                 numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
         annotations = self._function.__annotations__
@@ -72,6 +74,26 @@ class Kernel:
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Its module needs `from __future__ import annotations`."""
     return Kernel(function)
+
+
+def word_at(data: Any, at: Any) -> Any:
+    """The eight bytes at `at` as an int64. In a kernel it is one load, and costs no time to compile."""
+    return int.from_bytes(data[at : at + 8], sys.byteorder, signed=True)
+
+
+@functools.cache
+def _register_word_at() -> None:
+    from numba import extending, types
+
+    def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        word = context.get_value_type(types.int64)
+        return builder.load(
+            builder.bitcast(builder.gep(array.data, arguments[1:]), word.as_pointer()), align=1
+        )
+
+    extending.type_callable(word_at)(lambda context: lambda data, at: types.int64)
+    extending.lower_builtin(word_at, types.Array, types.int64)(load)
 
 
 def _numba_type(types: Any, annotation: str) -> Any:

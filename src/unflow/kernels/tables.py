@@ -6,7 +6,17 @@ from typing import Any
 
 from numpy import int64, uint64
 
-from unflow.kernels.jit import Bytes, Int64s, OutBools, OutInt32s, OutInt64s, UInt64s, kernel, subroutine
+from unflow.kernels.jit import (
+    Bytes,
+    Int64s,
+    OutBools,
+    OutInt32s,
+    OutInt64s,
+    UInt64s,
+    kernel,
+    subroutine,
+    word_at,
+)
 from unflow.kernels.spans import length_of, start_of
 
 FREE = -1
@@ -26,10 +36,15 @@ def same_string(left_data: Any, left: Any, right_data: Any, right: Any) -> Any:
     length = length_of(left)
     if length != length_of(right):
         return False
-    difference = 0
-    for index in range(length):
-        difference |= left_data[uint64(start_of(left) + index)] ^ right_data[uint64(start_of(right) + index)]
-    return difference == 0
+    left, right, difference = start_of(left), start_of(right), 0
+    if length < 8:
+        for index in range(length):
+            difference |= left_data[uint64(left + index)] ^ right_data[uint64(right + index)]
+        return difference == 0
+    for index in range(0, length - 8, 8):
+        if word_at(left_data, left + index) != word_at(right_data, right + index):
+            return False
+    return word_at(left_data, left + length - 8) == word_at(right_data, right + length - 8)
 
 
 @kernel

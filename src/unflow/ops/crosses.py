@@ -91,9 +91,11 @@ def _as_sparse(batch: Dim, values: Tensor, indices: Tensor, width: Tensor) -> tu
 
 @op(outputs=_SPARSE_OUTPUTS)
 def SparseCross(
-    *inputs: Tensor, N: int, hashed_output: bool, num_buckets: int, hash_key: int
+    *inputs: Tensor, N: int, hashed_output: bool, num_buckets: int, hash_key: int, internal_type: DType
 ) -> tuple[Tensor, ...]:
     columns = _columns(inputs, N)
+    if internal_type == string and any(column.values.dtype != string for column in columns):
+        raise Error("internal_type is string, and an input holds integers")
     batch = _batch(columns)
     crossed = _hashed(columns, num_buckets, hash_key) if hashed_output else _joined(columns, _SEPARATOR)
     return _as_sparse(batch, *crossed)

@@ -84,9 +84,10 @@ def parse(
         raise Error(
             f"the serialized examples must be a scalar or a vector, not of shape {list(serialized.shape)}"
         )
-    features = [Feature(key, dtype, sparse=True) for key, dtype in sparse]
+    skips_empty = not context and serialized.ndim == 0  # TensorFlow has another parser for one example.
+    features = [Feature(key, dtype, sparse=True, skips_empty=skips_empty) for key, dtype in sparse]
     features += [_dense_feature(*each, context=context) for each in dense]
-    features += [Feature(key, dtype) for key, dtype, _ in ragged]
+    features += [Feature(key, dtype, skips_empty=skips_empty) for key, dtype, _ in ragged]
     layout, batch = Layout(features), math.prod(serialized.shape)
     data, messages = p.pack(serialized)
     data, widths, *parts = parse_examples(data, p.reshape(messages, [batch]), layout=layout)

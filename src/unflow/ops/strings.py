@@ -54,10 +54,11 @@ def StringSplit(x: Tensor, delimiter: Tensor, *, skip_empty: bool = True) -> tup
 @op(outputs="indices values shape")
 def StringSplitV2(x: Tensor, sep: Tensor, *, maxsplit: int = -1) -> tuple[Tensor, ...]:
     def cut(data: Tensor, spans: Tensor, separator: bytes) -> tuple[Tensor, ...]:
-        most = maxsplit or -1  # Unlike in Python, zero is no limit.
+        if maxsplit == 0:  # Even an empty string is then one piece.
+            return text.split_at(data, spans, separator=b"", most=0)
         if not separator:
-            return text.split_at_any(data, spans, delimiters=text.WHITESPACE, skip_empty=True, most=most)
-        return text.split_at(data, spans, separator=separator, most=most)
+            return text.split_at_any(data, spans, delimiters=text.WHITESPACE, skip_empty=True, most=maxsplit)
+        return text.split_at(data, spans, separator=separator, most=maxsplit)
 
     return _split(x, sep, cut)
 

@@ -21,7 +21,7 @@ from unflow.errors import Error
 from unflow.kernels.spans import LARGEST_BUFFER, span
 from unflow.ops.basic import read_asset
 from unflow.ops.registry import ShapeAttr, Site, Static, op
-from unflow.ops.vocabularies import read_vocabulary
+from unflow.ops.vocabularies import fill_from_text
 
 
 def shared_table(site: Site, create: Callable[[str], Table]) -> Tensor:
@@ -288,6 +288,7 @@ def InitializeTableFromTextFile(
         raise Error(f"the file name must be one string that is not empty, not {filename.tolist()!r}")
     content = read_asset(site, filename.item())
     if table.frozen() is None:
-        wanted = [(key_index, table.key_dtype), (value_index, table.value_dtype)]
-        table.fill(*read_vocabulary(content, filename.item(), wanted, vocab_size, delimiter, offset))
+        fill_from_text(
+            table, content, filename.item(), (key_index, value_index), vocab_size, delimiter, offset
+        )
     return ()

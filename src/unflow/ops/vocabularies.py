@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from unflow.core.prims.numerals import parse_numbers
-from unflow.core.tables import Column
+from unflow.core.tables import Column, StaticTable
 from unflow.dtypes import Array, DType, int64, name_of, string, uint8
 from unflow.errors import Error
 from unflow.kernels.spans import LARGEST_BUFFER, span
@@ -15,15 +15,22 @@ from unflow.kernels.spans import LARGEST_BUFFER, span
 LINE_NUMBER, WHOLE_LINE = -1, -2
 
 
-def read_vocabulary(
-    content: bytes, name: bytes, wanted: list[tuple[int, DType]], size: int, delimiter: bytes, offset: int
-) -> list[Column]:
-    """A column for each wanted index and dtype, from the first `size` lines or, for -1, from all."""
+def fill_from_text(
+    table: StaticTable,
+    content: bytes,
+    name: bytes,
+    columns: tuple[int, int],
+    size: int,
+    delimiter: bytes,
+    offset: int,
+) -> None:
+    """Take keys and values from these columns of the first `size` lines or, for -1, of all."""
     try:
         if len(delimiter) != 1:
             raise Error(f"the delimiter must be one byte, not {delimiter!r}")
         lines = _lines(content, size)
-        return [_column(*lines, index, dtype, delimiter[0], offset) for index, dtype in wanted]
+        wanted = zip(columns, [table.key_dtype, table.value_dtype])
+        table.fill(*(_column(*lines, index, dtype, delimiter[0], offset) for index, dtype in wanted))
     except Error as error:
         raise Error(f"vocabulary file {os.fsdecode(name)!r}: {error}", code=error.code) from None
 
@@ -32,7 +39,7 @@ def _lines(content: bytes, size: int) -> tuple[Array, Array, Array]:
     """The text, and where each line starts and ends."""
     if len(content) >= LARGEST_BUFFER:
         raise Error("it must be smaller than 2 GiB", code="RESOURCE_EXHAUSTED")
-    text = content.replace(b"\r", b"")  # TensorFlow drops them wherever they stand.
+    text = content.replace(b"\r\n", b"\n").removesuffix(b"\r")
     if not text:
         raise Error("it is empty", code="OUT_OF_RANGE")
     data = np.frombuffer(text if text.endswith(b"\n") else text + b"\n", uint8)

@@ -148,7 +148,7 @@ class Layout:
         buffers, out = (words, bits.view(float32)), [data, summary[2]]
         for is_float, start, end, members, shape in self._groups:
             group = buffers[is_float][start * batch : end * batch].reshape(members, batch, *shape)
-            out += map(group.__getitem__, range(members))
+            out.extend(group)
         if self._varying:
             ends, index_ends, _ = summary.tolist()
             starts, index_start = [self._sizes[0] * batch, self._sizes[1] * batch], 0
