@@ -57,7 +57,7 @@ def _greedy(logits: Array, lengths: Array, *, merge: bool, blank: int) -> tuple[
     blank = p.canonical_axis(blank, logits.shape[2])
     best = p.arg_extremum.numpy(logits, axis=2, largest=True)
     scores = np.take_along_axis(logits, best[..., None], 2)[..., 0].T
-    kept = active & (best.T != blank) & (_differs_from_previous(best.T) | (not merge))
+    kept = active & (blank != best.T) & (_differs_from_previous(best.T) | (not merge))
     return np.where(kept, best.T, -1), -scores.sum(1, where=active, keepdims=True)
 
 
@@ -143,8 +143,10 @@ def CTCLoss(
     if not batch or (lengths < 0).any():
         raise Error("the batch must not be empty, and no sequence's length may be negative")
     states, counts = _label_rows(indices, values, batch, classes - 1, preprocess_collapse_repeated)
+    if not (given := np.bincount(indices[:, 0], minlength=batch)).all():
+        raise Error(f"sequence {given.argmin()} has no labels")
     if ignore_longer_outputs_than_inputs:
-        active &= (np.bincount(indices[:, 0], minlength=batch) <= lengths)[:, None]
+        active &= (given <= lengths)[:, None]
     elif (counts > lengths).any():
         raise Error(f"sequence {(counts > lengths).argmax()} has more labels than steps")
     scores = p.softmax.numpy(logits.astype(float64), log=True)
@@ -165,7 +167,7 @@ def CTCLoss(
         backward[back - 1] = np.where(active[:, back, None], onward, final)
     total = np.logaddexp.reduce(forward[0] + backward[0], 1)
     gradient = np.exp(scores)
-    shares = np.where(np.isneginf(total)[:, None], 0, np.exp(forward + backward - total[:, None]))
+    shares = np.where(np.isneginf(total[:, None]), 0, np.exp(forward + backward - total[:, None]))
     np.subtract.at(gradient, (*np.indices((times, batch, 1), sparse=True)[:2], states), shares)
     loss, gradient = np.where(active[:, 0], -total, 0), np.where(active.T[..., None], gradient, 0)
     return loss.astype(logits.dtype), gradient.astype(logits.dtype)

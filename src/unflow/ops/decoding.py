@@ -23,6 +23,7 @@ LARGEST_DECODED = 1 << 30
 
 # Only the web-safe alphabet is valid, so the standard one's signs become an invalid one.
 _FROM_WEB_SAFE = bytes.maketrans(b"-_+/=", b"+/!!!")
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZLIB_WINDOWS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
 
 
@@ -88,9 +89,39 @@ def DecodePaddedRaw(x: Array, length: Array, *, out_type: DType, little_endian: 
 
 @op
 def DecodeCompressed(x: Tensor, *, compression_type: str = "") -> Tensor:
+    if compression_type == "ZSTD":
+        return _expand_frames(x)
     if compression_type and compression_type not in _ZLIB_WINDOWS:
-        raise UnsupportedError(f"the compression type {compression_type!r} is not supported")
+        raise Error(f"there is no compression type {compression_type!r}")
     return _inflate(x, kind=compression_type) if compression_type else x
+
+
+def _declared_size(frame: bytes) -> int:
+    """The content size in the header of a Zstandard frame (RFC 8878, 3.1.1.1)."""
+    flags = frame[4] if len(frame) > 4 else 0
+    single_segment = flags >> 5 & 1
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    if not width or not frame.startswith(_ZSTD_MAGIC):
+        raise Error("the data is no ZSTD frame that declares its size")
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
+
+
+@host(like_first)
+def _expand_frames(x: Array) -> Array:
+    import cramjam
+
+    def expand(frame: bytes) -> bytes:
+        content = bytearray(_declared_size(frame))
+        cramjam.zstd.decompress_into(frame, content)
+        return bytes(content)
+
+    if sum(map(_declared_size, x.flat)) > LARGEST_DECODED:
+        raise _too_large()
+    try:
+        return _each(expand, x)
+    except cramjam.DecompressionError as error:
+        raise Error(f"the data is not valid ZSTD: {error}", code="DATA_LOSS") from None
 
 
 @host(like_first)
@@ -98,7 +129,7 @@ def _inflate(x: Array, *, kind: str) -> Array:
     room = LARGEST_DECODED
 
     def inflate(data: bytes) -> bytes:
-        """A stream that is cut short gives what it has, as in TensorFlow. GZIP members may follow each other."""
+        """As in TensorFlow, a stream that is cut short gives what it has, and GZIP members are joined."""
         nonlocal room
         parts, position, stream = [], 0, zlib.decompressobj(_ZLIB_WINDOWS[kind])
         while position < len(data) and not stream.eof:

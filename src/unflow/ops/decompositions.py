@@ -51,7 +51,7 @@ def _epsilon(dtype: DType) -> float:
 
 def _skipped(dtype: DType) -> Array:
     """What stands for an output that was not asked for."""
-    return np.zeros(0, dtype)
+    return np.zeros((), dtype)
 
 
 @op("Cholesky", "BatchCholesky")
@@ -117,7 +117,7 @@ def _pivoted_qr(tall: Array, full: bool) -> tuple[Array, Array, Array]:
     return q, r[:, :size], permutation
 
 
-def _jacobi_svd(stack: Array, full: bool, epsilon: float) -> tuple[Array, Array, Array]:
+def _jacobi_svd(stack: Array, full: bool, epsilon: float) -> tuple[Array, ...]:
     count, rows, columns = stack.shape
     scales, real = _normalize(stack), stack.dtype.kind != "c"
     if rows > columns:
@@ -143,7 +143,7 @@ def _svd_types(x: Tensor, *, compute_uv: bool, full_matrices: bool) -> list[Type
     require_matrices(x)
     *batch, rows, columns = x.shape
     size = smaller(rows, columns)
-    shapes = [(*batch, n, n if full_matrices else size) if compute_uv else (0,) for n in (rows, columns)]
+    shapes = [(*batch, n, n if full_matrices else size) if compute_uv else () for n in (rows, columns)]
     return [Type(x.dtype, shape) for shape in [(*batch, size), *shapes]]
 
 
@@ -190,7 +190,7 @@ def _tridiagonalize(a: Array) -> Array:
 
 
 def _eigen_types(x: Tensor, dtype: DType, compute_v: bool) -> list[Type]:
-    return [Type(dtype, x.shape[:-1]), Type(dtype, x.shape if compute_v else (0,))]
+    return [Type(dtype, x.shape[:-1]), Type(dtype, x.shape if compute_v else ())]
 
 
 def _no_eigenvalues() -> Error:
@@ -207,7 +207,8 @@ def SelfAdjointEigV2(x: Array, *, compute_v: bool = True) -> tuple[Array, ...]:
         raise _no_eigenvalues()
     if not compute_v:
         return *_unstacked(x, np.linalg.eigvalsh(stack)), _skipped(x.dtype)
-    stack += adjoint_of(np.tril(stack, -1))
+    stack += adjoint_of(stack)
+    stack /= 1 + np.eye(x.shape[-1])
     scales = _normalize(stack)
     q = _tridiagonalize(stack)
     single = _epsilon(x.dtype) > 1e-10

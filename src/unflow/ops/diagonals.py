@@ -1,4 +1,4 @@
-"""Diagonals and bands of matrices. Each is a mask or a gather, whose indices fold when the sizes are known."""
+"""Diagonals and bands of matrices. Each is a mask or a gather, whose indices fold for known sizes."""
 
 from __future__ import annotations
 

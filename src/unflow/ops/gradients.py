@@ -34,7 +34,7 @@ def _elementwise(names: str, formula: Callable[[Tensor, Tensor], Tensor]) -> Non
 _elementwise("ReluGrad", lambda dy, x: dy * p.cast(x > 0, dy.dtype))
 _elementwise("Relu6Grad", lambda dy, x: dy * p.cast((x > 0) & (x < 6), dy.dtype))
 _elementwise("EluGrad", lambda dy, y: p.where(y < 0, (y + 1) * dy, dy))
-_elementwise("SeluGrad", lambda dy, y: dy * p.where(y < 0, y + _SELU_SCALE_ALPHA, _SELU_SCALE))
+_elementwise("SeluGrad", lambda dy, y: dy * p.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA))
 _elementwise("SoftplusGrad", lambda dy, x: dy * p.sigmoid(x))
 _elementwise("SoftsignGrad", lambda dy, x: dy / ((p.absolute(x) + 1) * (p.absolute(x) + 1)))
 _elementwise("TanhGrad", lambda y, dy: dy * conjugate(1 - y * y))

@@ -49,6 +49,11 @@ def ExtractImagePatches(x: Tensor, *, ksizes: Ints, strides: Ints, rates: Ints, 
 
 @op
 def ExtractVolumePatches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str) -> Tensor:
+    require_rank(x, 5, "the input")
+    if padding == "SAME":  # Here, patches that need no padding are centred as well.
+        for axis, (width, stride) in enumerate(zip(ksizes[1:4], spatial(strides, "NHWC", 5)), 1):
+            spare = larger((x.shape[axis] - 1) % stride + 1 - width, 0) if stride > width + 1 else 0
+            x = p.slice_axis(x, axis, spare // 2, None)
     return _patches(x, ksizes, strides, (1,) * 5, padding, 5)
 
 
@@ -90,6 +95,8 @@ def batch_starts(x: Array) -> Array:
 
 
 def _pool_windows(x: Tensor, ksize: Ints, strides: Ints, padding: str) -> Windows:
+    if ksize[:3] == (1, 1, 1) and ksize[3:] == strides[3:]:  # TensorFlow ignores a window over channels.
+        ksize, strides = (1, 1, 1, 1), (*strides[:3], 1)
     return Windows(x.shape, spatial(ksize, "NHWC", 4), spatial(strides, "NHWC", 4), padding)
 
 
@@ -120,7 +127,9 @@ def _dilation_windows(x: Tensor, w: Tensor, strides: Ints, rates: Ints, padding:
 
 
 def _dilation_type(x: Tensor, w: Tensor, *, strides: Ints, rates: Ints, padding: str) -> Type:
-    return Type(x.dtype, (x.shape[0], *_dilation_windows(x, w, strides, rates, padding).counts, w.shape[-1]))
+    known = all(isinstance(size, int) for size in w.shape[:2])
+    counts = _dilation_windows(x, w, strides, rates, padding).counts if known else (None, None)
+    return Type(x.dtype, (x.shape[0], *counts, w.shape[-1]))
 
 
 @op

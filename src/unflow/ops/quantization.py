@@ -1,4 +1,4 @@
-"""Integers that stand for the floats of a range, and the ops on them that TensorFlow 1's graph transforms write."""
+"""Integers that stand for the floats of a range, and the eight-bit ops of TensorFlow 1."""
 
 from __future__ import annotations
 
@@ -65,7 +65,9 @@ class Scale(NamedTuple):
 
     def code(self, value: Any) -> Array:
         """It may lie outside the dtype."""
-        steps = round_half_away(np.float64(value) / self.step) - round_half_away(self.low / self.step)
+        count = self.steps + 1
+        factor = count / (np.float64(self.high - self.low) * (count / self.steps))
+        steps = round_half_away(np.asarray(value, float64) * factor) - round_half_away(self.low * factor)
         return np.where(self.low == self.high, 0, steps).astype(int64) + self.first
 
     def clamped(self, code: Array) -> Array:
@@ -119,6 +121,7 @@ def QuantizeV2(
     elif mode == "SCALED":
         factor = np.minimum(*side_scales(low, high, first + narrow_range, last))
         low, high = (first + narrow_range) / factor, last / factor
+        low = np.where(abs(low) < np.finfo(float32).tiny, 0, low)  # TensorFlow flushes it to zero.
         codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_half_away)(np.clip(x, low, high) * factor)
     else:
         scaled = (np.clip(x, low, high) - low) * ((last - first) / (high - low).astype(float64)).astype(

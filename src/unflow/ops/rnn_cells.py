@@ -44,7 +44,7 @@ def _lstm_size(x: Tensor, rank: int, cs: Tensor, h: Tensor, w: Tensor, peepholes
 def _lstm_step(
     gates: Any, cs: Tensor, peepholes: Any, cell_clip: float, sigmoid: Any, tanh: Any, clip: Any
 ) -> tuple[Tensor, ...]:
-    """`gates` are i, c, f and o before their activations. The functions are primitives or their NumPy rules."""
+    """`gates` are i, c, f and o before their activations. The functions are primitives, or NumPy's."""
     i, c, f, o = gates
     if peepholes:
         i, f = i + cs * peepholes[0], f + cs * peepholes[1]

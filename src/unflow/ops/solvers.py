@@ -98,7 +98,8 @@ def MatrixDeterminant(x: Array) -> Array:
 def LogMatrixDeterminant(x: Array) -> tuple[Array, Array]:
     require_square(x)
     sign, logarithm = np.linalg.slogdet(x.astype(np.promote_types(x.dtype, float64)))
-    return np.where(np.isnan(logarithm), np.nan, sign).astype(x.dtype), logarithm.astype(x.dtype)
+    sign, logarithm = np.where(np.isnan(x).any((-2, -1)), np.nan, [sign, logarithm]).astype(x.dtype)
+    return sign, logarithm
 
 
 def _substitute(lower: Array, x: Array) -> None:

@@ -52,7 +52,7 @@ _FORMULAS: dict[str, Formula] = {
     "Erfinv": lambda s, x: s.erfinv(x),
     "Ndtri": lambda s, x: s.ndtri(x),
     "Dawsn": lambda s, x: s.dawsn(x),
-    "Expint": lambda s, x: np.where(x < 0, np.nan, s.expi(x)),
+    "Expint": lambda s, x: np.where((x < 0) | (x == np.inf), np.nan, s.expi(x)),
     "FresnelSin": lambda s, x: s.fresnel(x)[0],
     "FresnelCos": lambda s, x: s.fresnel(x)[1],
     "Spence": lambda s, x: s.spence(x),
@@ -72,7 +72,13 @@ _FORMULAS: dict[str, Formula] = {
 }
 register_plain({name: _primitive(name, formula) for name, formula in _FORMULAS.items()})
 
-_betainc = _primitive("Betainc", lambda s, a, b, x: np.where((a <= 0) | (b <= 0), np.nan, s.betainc(a, b, x)))
+
+def _incomplete_beta(s: Any, a: Array, b: Array, x: Array) -> Array:
+    invalid = (a < 0) | (b < 0) | ((a == 0) & (b == 0)) | (x < 0) | (x > 1)
+    return np.select([invalid, a == 0, b == 0], [np.nan, 1, 0], s.betainc(a, b, x))
+
+
+_betainc = _primitive("Betainc", _incomplete_beta)
 
 
 @op
