@@ -56,6 +56,17 @@ def plus(tf, offset):
     return {"serving_default": ({"x": x}, {"y": x / 2 + tf.Variable(float(offset))})}
 
 
+def _collatz(tf):
+    """The turns that Collatz's rule takes from the least id to 1. From 0 it never gets there."""
+    ids = tf.placeholder(tf.int32, [None])
+    _, turns = tf.while_loop(
+        lambda n, _: tf.not_equal(n, 1),
+        lambda n, turns: (tf.where(tf.equal(n % 2, 0), n // 2, 3 * n + 1), turns + 1),
+        (tf.reduce_min(ids), 0),
+    )
+    return {"ids": ids}, {"turns": tf.fill(tf.shape(ids), turns)}
+
+
 @exported
 def toolbox(tf):
     x, two = tf.placeholder(tf.float32, [None]), tf.Variable(2.0)
@@ -66,12 +77,6 @@ def toolbox(tf):
     ids = tf.placeholder(tf.int32, [None])
     rows_in_run = tf.fill(tf.shape(ids), tf.size(ids))
     step = tf.placeholder_with_default(1.0, [])
-    # Collatz's rule on the first id reaches 1 soon, but from 0 never.
-    _, turns = tf.while_loop(
-        lambda n, _: tf.not_equal(n, 1),
-        lambda n, turns: (tf.where(tf.equal(n % 2, 0), n // 2, 3 * n + 1), turns + 1),
-        (tf.reduce_min(ids), 0),
-    )
     return {
         "serving_default": ({"x": x}, {"y": x / 2 + two}),
         "pair": ({"x": x, "text": text}, {"y": x * two, "text": text, "text_bytes": text}),
@@ -79,7 +84,7 @@ def toolbox(tf):
         "total": ({"x": x}, {"sum": tf.reduce_sum(x)}),
         "scale": ({"x": x, "step": step}, {"y": x * step}),
         "look_up": ({"ids": ids}, {"y": tf.gather([10.0, 11.0, 12.0], ids), "rows_in_run": rows_in_run}),
-        "collatz": ({"ids": ids}, {"turns": tf.fill(tf.shape(ids), turns)}),
+        "collatz": _collatz(tf),
         "regress": ({"inputs": examples}, {"outputs": feature / 2 + two}),
         "classify": ({"inputs": examples}, {"classes": labels, "scores": tf.concat([-feature, feature], 1)}),
     }
@@ -95,7 +100,8 @@ def echo(tf):
 def counter(tf):
     delta = tf.placeholder(tf.float32, [])
     count = tf.Variable(0.0, use_resource=False)
-    return {"serving_default": ({"delta": delta}, {"count": tf.identity(tf.assign_add(count, delta, True))})}
+    added = tf.identity(tf.assign_add(count, delta, use_locking=True))
+    return {"serving_default": ({"delta": delta}, {"count": added}), "collatz": _collatz(tf)}
 
 
 @exported

@@ -55,6 +55,23 @@ def test_a_quick_request_overtakes_a_long_one_of_the_same_model(tight):
             )
 
 
+def test_a_request_whose_client_left_is_not_run():
+    body = b'{"inputs": 100}'
+    head = b"POST /v1/models/m:predict HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 15\r\n\r\n"
+    flags = ["--model_name=m", f"--model_base_path={models.counter()}", "--grpc_max_threads=1"]
+    with harness.tf_serving(*flags) as server:
+        endless = grpc_request("m", ENDLESS, "collatz")
+        call = server.channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
+        running = call.future(endless.SerializeToString(), timeout=2)
+        server.grpc("GetModelStatus", {"model_spec": {"name": "m"}})  # Follows it on the same connection.
+        with server.connect() as connection:
+            connection.sendall(head)
+            connection.recv(100)
+            connection.sendall(body)
+        assert running.exception().code().name == "DEADLINE_EXCEEDED"
+        assert server.rest("m:predict", {"inputs": 1}) == (200, {"outputs": 1})
+
+
 def _is_dropped(connection):
     try:
         return connection.recv(1) == b""

@@ -11,6 +11,7 @@ from unflow import dtypes, proto
 from unflow.dtypes import Array
 from unflow.errors import InputError, UnsupportedError
 from unflow.proto import serving as pb
+from unflow.proto.request_views import EasRequest, ServingRequest
 from unflow.serving import proto_tensors
 from unflow.serving.servable import Servable, Tensors
 from unflow.signatures import Signature
@@ -33,13 +34,13 @@ class Call(Generic[T]):
         return self.reply(servable.run(api, self.inputs, self.signature, self.outputs))
 
 
-def eas_predict(servable: Servable, request: proto.PredictRequest) -> Call[bytes]:
+def eas_predict(servable: Servable, request: EasRequest) -> Call[bytes]:
     name = request.signature_name or servable.default_signature
     signature = servable.signature(name) if servable.signatures else None
     return _predict(servable, signature, request, proto.ArrayProto, True, b"")
 
 
-def predict(servable: Servable, request: pb.PredictRequest) -> Call[bytes]:
+def predict(servable: Servable, request: ServingRequest) -> Call[bytes]:
     signature = None
     if servable.signatures:
         signature = servable.signature(request.model_spec.signature_name, "FAILED_PRECONDITION")
@@ -62,11 +63,11 @@ def _predict(
 ) -> Call[bytes]:
     chosen = tuple(sorted(set(request.output_filter[:]))) if request.output_filter else None
     if signature is None:
-        inputs = {name: servable.spec(name) for name in request.inputs}
+        inputs = {entry.name: servable.spec(entry.name) for entry in request.inputs}
         signature = Signature("", inputs, {name: servable.spec(name) for name in chosen or ()})
     elif chosen and signature.outputs.keys() == set(chosen):
         chosen = None  # Each choice of outputs is compiled for, and this one has been already.
-    arrays = proto_tensors.read(request.inputs, signature.inputs, kind, servable.settings.max_request_bytes)
+    arrays = proto_tensors.read(request.inputs, signature, kind, servable.settings.max_request_bytes)
     reply = functools.partial(proto_tensors.write, signature.outputs, kind, typed_fields, rest)
     return Call(signature.name, arrays, chosen, reply)
 

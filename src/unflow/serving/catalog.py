@@ -22,6 +22,16 @@ _UNLOAD_PATIENCE = 30
 _MAX_SAMPLE_VALUES = 200
 
 
+class NotServed(Error):
+    """In TensorFlow Serving's words, which clients look for."""
+
+    code = "NOT_FOUND"
+
+    def __init__(self, name: str, choice: int | str | None) -> None:
+        wanted = f"Latest({name})" if choice is None else f"Specific({name}, {choice})"
+        super().__init__(f"Servable not found for request: {wanted}")
+
+
 @dataclass(frozen=True)
 class Route:
     versions: Mapping[int, Source] = field(default_factory=dict)
@@ -119,7 +129,7 @@ class Catalog:
             return found
         if isinstance(found, str) and choices is not None:
             raise Error(f"Unrecognized servable version label: {found}")
-        raise _not_found(name, found)
+        raise NotServed(name, found)
 
     def status(self, name: str, choice: int | str | None = None) -> dict[int, Status]:
         """Of one version, or of all that have been seen, highest first."""
@@ -128,7 +138,7 @@ class Catalog:
             choice = self.find(name, choice).version
         found = {version: known[version] for version in sorted(known)[::-1] if choice in (None, version)}
         if not found:
-            raise _not_found(name, choice)
+            raise NotServed(name, choice)
         return found
 
     def sample(self, name: str) -> dict[str, Any] | None:
@@ -143,11 +153,6 @@ class Catalog:
             for key, array in sorted(inputs.items())
         }
         return {"signature_name": servable.default_signature, "inputs": values}
-
-
-def _not_found(name: str, choice: int | str | None) -> Error:
-    wanted = f"Latest({name})" if choice is None else f"Specific({name}, {choice})"
-    return Error(f"Servable not found for request: {wanted}", code="NOT_FOUND")
 
 
 def release_memory() -> None:

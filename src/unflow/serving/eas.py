@@ -11,9 +11,11 @@ import cramjam
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from unflow import dtypes, proto
+from unflow import dtypes
 from unflow.errors import Error, InputError
-from unflow.serving import access, calls, proto_tensors, web
+from unflow.proto.request_views import EasRequest
+from unflow.serving import access, calls, proto_tensors, reports, web
+from unflow.serving.catalog import NotServed
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
 from unflow.serving.servable import Servable
@@ -65,17 +67,16 @@ async def handle(core: Core, request: web.Request) -> web.Reply:
         core.count(name, "GetSignature", "EAS", started)
         return 200, web.JSON, described
     except Exception as exception:
-        error = as_error(exception)
-        core.count(name, "Predict", "EAS", started, error.code)
-        return _status(core, name, error), web.TEXT, f"{error}\n".encode(errors="replace")
+        return _failure(core, name, started, as_error(exception))
 
 
-def _status(core: Core, name: str, error: Error) -> int:
-    if isinstance(error, web.TooLarge):
-        return 413
-    if error.code == "NOT_FOUND" and str(error).startswith("Servable not found"):
-        return 503 if name in core.catalog else 404
-    return _STATUS.get(error.code, 400)
+def _failure(core: Core, name: str, started: float, error: Error) -> web.Reply:
+    """Apart from `handle`, where a variable would tie the error, its traceback and the body into a cycle."""
+    core.count(name, "Predict", "EAS", started, error.code)
+    status = 413 if isinstance(error, web.TooLarge) else _STATUS.get(error.code, 400)
+    if isinstance(error, NotServed):
+        status = 503 if name in core.catalog else 404
+    return status, web.TEXT, f"{reports.printable(str(error))}\n".encode()
 
 
 def _authorize(token: str, request: web.Request) -> bool:
@@ -95,12 +96,12 @@ def _authorize(token: str, request: web.Request) -> bool:
     return True
 
 
-def parse(body: bytes, limit: int) -> proto.PredictRequest:
+def parse(body: bytes, limit: int) -> EasRequest:
     """No SDK says how it compressed a request, so the body has to show it."""
     plain = None
     if body.startswith(_PLAIN_STARTS) or not body:
         try:
-            plain = proto.PredictRequest.FromString(body)
+            plain = EasRequest.FromString(body)
         except DecodeError:
             pass
         else:
@@ -109,7 +110,7 @@ def parse(body: bytes, limit: int) -> proto.PredictRequest:
     for unpacked in _unpackings(body, limit):
         if unpacked.startswith(_PLAIN_STARTS):
             with contextlib.suppress(DecodeError):
-                return proto.PredictRequest.FromString(unpacked)
+                return EasRequest.FromString(unpacked)
     if plain is None:
         hint = "; JSON goes to /v1/models/NAME:predict" if body.lstrip().startswith(b"{") else ""
         raise InputError(f"the body is not a serialized PredictRequest, plain or compressed{hint}")

@@ -31,17 +31,19 @@ def _application(core: Core) -> Any:
         scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]
     ) -> None:
         path, request = scope["path"], web.Request(core, scope, receive)
-        handle = (
-            eas.handle
-            if path.startswith(eas.PREFIX)
-            else rest.handle
-            if path.startswith(rest.PREFIX)
-            else _other
-        )
+        scope[web.TASK] = asyncio.current_task()
         try:
-            status, headers, body = await handle(core, request)
+            if path.startswith(eas.PREFIX):
+                status, headers, body = await eas.handle(core, request)
+            elif path.startswith(rest.PREFIX):
+                status, headers, body = await rest.handle(core, request)
+            else:
+                status, headers, body = await _other(core, request)
+        except asyncio.CancelledError:
+            status, headers, body = rest.STATUS["CANCELLED"], web.TEXT, b""
         finally:
             core.free_bytes += request.held
+            del scope[web.TASK]
         length = (b"content-length", b"%d" % len(body))
         await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
         await send({"type": "http.response.body", "body": body})

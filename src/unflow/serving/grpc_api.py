@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from unflow.errors import Error, InputError
 from unflow.proto import serving as pb
+from unflow.proto.request_views import ServingRequest
 from unflow.proto.schemas import POOL
 from unflow.serving import access, calls, config_files, reports, web
 from unflow.serving.core import Core
@@ -44,7 +45,7 @@ class _Methods:
     def _find(self, spec: pb.ModelSpec) -> Servable:
         return self._core.catalog.find(spec.name, _choice(spec))
 
-    async def Predict(self, request: pb.PredictRequest, expiry: float) -> bytes:
+    async def Predict(self, request: ServingRequest, expiry: float) -> bytes:
         servable = self._find(request.model_spec)
         return await self._core.infer(servable, "Predict", partial(calls.predict, servable, request), expiry)
 
@@ -114,7 +115,9 @@ def is_local(peer: str) -> bool:
 
 def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], Awaitable[bytes]]) -> Any:
     api, settings = method.name, core.settings
-    parse = message_factory.GetMessageClass(method.input_type).FromString
+    parse = (
+        ServingRequest if api == "Predict" else message_factory.GetMessageClass(method.input_type)
+    ).FromString
     reloads = api == "HandleReloadConfigRequest"
     local_only = reloads and not settings.token and not settings.allow_remote_reload
 

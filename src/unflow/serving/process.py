@@ -17,7 +17,7 @@ def prepare(settings: Settings) -> None:
     logs.configure()
     # A request needs the interpreter several times, and would wait 5 ms each time while a model loads.
     sys.setswitchinterval(0.001)
-    gc.set_threshold(20_000)  # Requests leave no cycles, and every collection stops them all.
+    gc.set_threshold(3000)  # By default, the objects of 40 open requests would set off a collection.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

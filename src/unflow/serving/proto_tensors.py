@@ -1,79 +1,134 @@
 """The tensors of a PredictRequest and a PredictResponse, in PAI-EAS's form and TensorFlow Serving's.
 
-`unflow.proto` converts any tensor. A ranking request has dozens of tiny ones, so the usual kinds have a
-shorter way here.
+`unflow.proto` converts any tensor. But a ranking request has dozens of one row each, which every protobuf
+library writes alike, so those are known by their first bytes.
 """
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from unflow import dtypes, proto
-from unflow.dtypes import Array
+from unflow.dtypes import Array, DType
 from unflow.errors import Error, InputError, UnsupportedError
 from unflow.proto import wire
+from unflow.proto.request_views import NamedTensor
 from unflow.serving.servable import Tensors
-from unflow.signatures import TensorSpec
+from unflow.signatures import Signature, TensorSpec
 
 _FIELDS = {
-    proto.DT_FLOAT: ("float_val", dtypes.float32),
-    proto.DT_DOUBLE: ("double_val", dtypes.float64),
-    proto.DT_INT32: ("int_val", dtypes.int32),
-    proto.DT_INT64: ("int64_val", dtypes.int64),
-    proto.DT_STRING: ("string_val", dtypes.string),
+    proto.DT_FLOAT: "float_val",
+    proto.DT_DOUBLE: "double_val",
+    proto.DT_INT32: "int_val",
+    proto.DT_INT64: "int64_val",
+    proto.DT_STRING: "string_val",
 }
-_FEW = 64
 _QUANTIZED = (proto.DT_QINT8, proto.DT_QUINT8, proto.DT_QINT16, proto.DT_QUINT16, proto.DT_QINT32)
 # The field numbers of PredictResponse.outputs, in both protocols, and of any map's entry.
 _OUTPUTS, _KEY, _VALUE = 1, 1, 2
 
 
-def read(tensors: Mapping[str, Any], specs: Mapping[str, TensorSpec], kind: type, limit: int) -> Tensors:
-    """`limit` is for the bytes that tensors declare without sending them."""
-    arrays, is_eas, new_array = {}, kind is proto.ArrayProto, np.array
-    for name in tensors:
-        tensor, spec = tensors[name], specs.get(name)
-        if spec is None:
-            raise InputError(f"unknown input {name!r}; the inputs are {', '.join(map(repr, sorted(specs)))}")
-        datatype = tensor.dtype
-        if datatype != spec.datatype or spec.components:
-            _check_type(name, spec, datatype)
-        if datatype in _FIELDS:
-            field, dtype = _FIELDS[datatype]
-            values = getattr(tensor, field)
-            count = len(values)
-            if count and (count <= _FEW or dtype is dtypes.string) and (is_eas or not tensor.tensor_content):
-                shape = _shape(
-                    (tensor.array_shape if is_eas else tensor.tensor_shape).SerializeToString(), kind, count
-                )
-                if shape is not None:
-                    array = new_array(values[:], dtype)
-                    arrays[name] = array if len(shape) == 1 else array.reshape(shape)
-                    continue
-        arrays[name], size = _read_any(name, tensor, limit)
-        limit -= size
-    return arrays
+class _Row(NamedTuple):
+    """An input of one row, serialized: `head`, and then its values from the offset `start`."""
+
+    head: bytes
+    start: int
+    size: int
+    """Of all of it, if its values are floats. If 0, it has one value, and the byte before gives its size."""
+    dtype: DType
+    shape: tuple[int, ...]
 
 
-def _shape(serialized: bytes, kind: type, count: int) -> tuple[int, ...] | None:
-    """If it has room for exactly so many values."""
-    return _parse_shape(serialized, kind, count) if len(serialized) < _FEW else None
+_rows: dict[type, weakref.WeakKeyDictionary[Signature, dict[str, _Row]]] = {
+    proto.ArrayProto: weakref.WeakKeyDictionary(),
+    proto.TensorProto: weakref.WeakKeyDictionary(),
+}
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_shape(serialized: bytes, kind: type, count: int) -> tuple[int, ...] | None:
+def _row(spec: TensorSpec, kind: Any) -> _Row | None:
+    if spec.datatype not in _FIELDS or spec.shape is None or spec.components:
+        return None
+    shape, dtype = (
+        tuple(1 if size is None else size for size in spec.shape),
+        dtypes.from_datatype(spec.datatype),
+    )
+    if dtype.kind == "f":
+        size = math.prod(shape) * dtype.itemsize
+        head = _before_values(kind, spec.datatype, shape, size)
+        return _Row(head, len(head), len(head) + size, dtype, shape) if size else None
+    head = _before_values(kind, spec.datatype, shape, 0)
+    return _Row(head[:-1], len(head), 0, dtype, shape) if math.prod(shape) == 1 else None
+
+
+def _before_values(kind: Any, datatype: int, shape: tuple[int, ...], size: int) -> bytes:
+    """A serialized tensor up to its values, which take `size` bytes."""
     if kind is proto.ArrayProto:
-        shape = tuple(proto.ArrayShape.FromString(serialized).dim)
+        tensor = kind(dtype=datatype, array_shape={"dim": shape})
     else:
-        declared = proto.TensorShapeProto.FromString(serialized)
-        shape = (-1,) if declared.unknown_rank else tuple(dim.size for dim in declared.dim)
-    return shape if math.prod(shape) == count and min(shape, default=1) > 0 else None
+        tensor = kind(dtype=datatype, tensor_shape={"dim": [{"size": each} for each in shape]})
+    number = kind.DESCRIPTOR.fields_by_name[_FIELDS[datatype]].number
+    return tensor.SerializeToString() + wire.field_header(number, size)
 
 
-def _read_any(name: str, tensor: Any, limit: int) -> tuple[Array, int]:
+def read(entries: Sequence[NamedTensor], signature: Signature, kind: Any, limit: int) -> Tensors:
+    """`limit` is for the bytes that tensors declare without sending them."""
+    specs, rows = signature.inputs, _rows[kind].get(signature)
+    if rows is None:
+        rows = _rows[kind][signature] = {
+            name: row for name, spec in specs.items() if (row := _row(spec, kind))
+        }
+    arrays, string, frombuffer, empty = {}, dtypes.string, np.frombuffer, np.empty
+    for entry in entries[:]:
+        name, data = entry.name, entry.tensor
+        if name in rows:
+            head, start, size, dtype, shape = rows[name]
+            if data.startswith(head):
+                array = None
+                if size:
+                    if len(data) == size:
+                        array = frombuffer(data[start:], dtype)
+                elif 0 <= (length := len(data) - start) < 0x80 and data[start - 1] == length:
+                    if dtype is string:
+                        array = empty(1, string)
+                        array[0] = data[start:]
+                    else:
+                        array = _one_integer(_parse(name, data, kind), dtype)
+                if array is not None:
+                    arrays[name] = array if len(shape) == 1 else array.reshape(shape)
+                    continue
+        arrays[name], declared = _read_any(name, data, specs, kind, limit)
+        limit -= declared
+    return arrays
+
+
+def _one_integer(tensor: Any, dtype: DType) -> Array | None:
+    values = tensor.int64_val if dtype is dtypes.int64 else tensor.int_val
+    return np.array(values[:], dtype) if len(values) == 1 else None
+
+
+def _parse(name: str, data: bytes, kind: Any) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"input {name!r} is not a valid {kind.__name__}") from None
+
+
+def _read_any(
+    name: str, data: bytes, specs: Mapping[str, TensorSpec], kind: Any, limit: int
+) -> tuple[Array, int]:
+    """The array, and the bytes that it stands for."""
+    spec = specs.get(name)
+    if spec is None:
+        raise InputError(f"unknown input {name!r}; the inputs are {', '.join(map(repr, sorted(specs)))}")
+    tensor = _parse(name, data, kind)
+    if tensor.dtype != spec.datatype or spec.components:
+        _check_type(name, spec, tensor.dtype)
     try:
         array = proto.to_array(tensor, max_filled_bytes=limit)
     except Error as error:
@@ -138,9 +193,5 @@ def _before_tensor(name: str, size: int) -> bytes:
 def _before_floats(name: str, kind: Any, shape: tuple[int, ...]) -> bytes:
     """A packed field of floats is their bytes as they lie in memory."""
     size = 4 * math.prod(shape)
-    if kind is proto.ArrayProto:
-        tensor = kind(dtype=proto.DT_FLOAT, array_shape={"dim": shape})
-    else:
-        tensor = kind(dtype=proto.DT_FLOAT, tensor_shape={"dim": [{"size": each} for each in shape]})
-    start = tensor.SerializeToString() + wire.field_header(kind.FLOAT_VAL_FIELD_NUMBER, size)
-    return _before_tensor(name, len(start) + size) + start
+    head = _before_values(kind, proto.DT_FLOAT, shape, size)
+    return _before_tensor(name, len(head) + size) + head

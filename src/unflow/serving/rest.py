@@ -74,12 +74,16 @@ async def handle(core: Core, request: web.Request) -> web.Reply:
         else:
             answer = json.dumps(_report(catalog, api, name, choice), indent=1).encode() + b"\n"
     except Exception as exception:
-        error = as_error(exception)
-        core.count(name, api, "REST", started, error.code)
-        status = 413 if isinstance(error, web.TooLarge) else STATUS.get(error.code, 500)
-        return status, headers, json.dumps({"error": reports.printable(str(error))}).encode() + b"\n"
+        code, status, answer = _failure(as_error(exception))
+        core.count(name, api, "REST", started, code)
+        return status, headers, answer
     core.count(name, api, "REST", started)
     return 200, headers, answer
+
+
+def _failure(error: Error) -> tuple[str, int, bytes]:
+    status = 413 if isinstance(error, web.TooLarge) else STATUS.get(error.code, 500)
+    return error.code, status, json.dumps({"error": reports.printable(str(error))}).encode() + b"\n"
 
 
 @functools.cache

@@ -9,9 +9,10 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from unflow import deadlines, formats, proto
+from unflow import deadlines, formats
 from unflow.errors import Error, FileError
 from unflow.proto import serving as pb
+from unflow.proto.request_views import EasRequest, ServingRequest
 from unflow.serving import calls, metrics
 from unflow.serving.servable import Servable
 
@@ -51,7 +52,7 @@ def _replay(servable: Servable, path: str, recorded: Iterator[calls.Call[Any]], 
 
 
 def _eas_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
-    yield calls.eas_predict(servable, proto.PredictRequest.FromString(Path(path).read_bytes()))
+    yield calls.eas_predict(servable, EasRequest.FromString(Path(path).read_bytes()))
 
 
 def _logged_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
@@ -62,7 +63,8 @@ def _logged_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
         entry = pb.PredictionLog.FromString(record)
         match entry.WhichOneof("log_type"):
             case "predict_log":
-                yield calls.predict(servable, entry.predict_log.request)
+                serialized = entry.predict_log.request.SerializeToString()
+                yield calls.predict(servable, ServingRequest.FromString(serialized))
             case "classify_log" | "regress_log" as kind:
                 request = getattr(entry, kind).request
                 method = calls.classify if kind == "classify_log" else calls.regress

@@ -22,6 +22,8 @@ Reply: TypeAlias = tuple[int, Headers, bytes]
 TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 JSON: Headers = ((b"content-type", b"application/json"),)
 
+TASK = "unflow.task"
+"""In a request's scope: the task to cancel if the client leaves, so that its place in the queue is free."""
 BACKLOG = 2048
 _MAX_HEAD_BYTES = 64 << 10
 _SMALL_BODY_DIGITS = 4
@@ -109,6 +111,11 @@ class _Connection(HttpToolsProtocol):
             self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.send_400_response("The request's headers are too large.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.cycle and (task := self.cycle.scope.get(TASK)):
+            task.cancel()  # type: ignore[attr-defined]
 
     def _should_upgrade(self) -> bool:
         return True  # So that uvicorn starts nothing for a request that offers to.
