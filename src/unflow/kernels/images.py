@@ -9,7 +9,7 @@ import numpy as np
 from unflow.kernels.jit import (
     Float32s,
     Float32s2,
-    Int32s,
+    Int64s2,
     OutFloat32s,
     OutFloat32s2,
     OutInt32s,
@@ -19,38 +19,38 @@ from unflow.kernels.jit import (
 
 
 @kernel
-def crop_bilinear(
-    pixels: Float32s2,
-    height: int,
-    width: int,
-    images: Int32s,
-    ys: Float32s2,
-    xs: Float32s2,
+def bilinear(
+    lines: Float32s2,
+    depth: int,
+    rows: Int64s2,
+    downs: Float32s,
+    columns: Int64s2,
+    acrosses: Float32s2,
     out: OutFloat32s2,
 ) -> None:
-    """Sample each box's image on the grid of its `ys` and `xs`. Places outside it are left as they are.
+    """Blend each row of `out` from the two of `lines` that `rows` gives, and each pixel from two `columns`.
 
-    `pixels` and `out` have a row for each pixel. `images` must be in range.
+    Each row of `acrosses` serves an equal run of rows. Indices must be in range, or negative to
+    leave the result as it is there.
     """
-    for box in range(len(images)):
-        for row in range(ys.shape[1]):
-            y = ys[box, row]
-            if not 0 <= y <= height - 1:
+    width, run = acrosses.shape[1], len(out) // len(acrosses)
+    for row in range(len(out)):
+        if rows[0, row] < 0:
+            continue
+        above, below, line = lines[rows[0, row]], lines[rows[1, row]], out[row]
+        down, group = downs[row], row // run
+        lefts, rights = columns[0, group * width :], columns[1, group * width :]
+        for column in range(width):
+            if lefts[column] < 0:
                 continue
-            above = (images[box] * height + math.floor(y)) * width
-            below = (images[box] * height + math.ceil(y)) * width
-            down = y - np.floor(y)
-            for column in range(xs.shape[1]):
-                x = xs[box, column]
-                if not 0 <= x <= width - 1:
-                    continue
-                left, right, across = math.floor(x), math.ceil(x), x - np.floor(x)
-                place = (box * ys.shape[1] + row) * xs.shape[1] + column
-                for channel in range(pixels.shape[1]):
-                    top, bottom = pixels[above + left, channel], pixels[below + left, channel]
-                    top += (pixels[above + right, channel] - top) * across
-                    bottom += (pixels[below + right, channel] - bottom) * across
-                    out[place, channel] = top + (bottom - top) * down
+            # Unsigned indices need no test for wrapping, so the loop can be vectorised.
+            left, right = np.uint64(lefts[column] * depth), np.uint64(rights[column] * depth)
+            place, across = np.uint64(column * depth), acrosses[group, column]
+            for channel in range(np.uint64(depth)):
+                top, bottom = above[left + channel], below[left + channel]
+                top += (above[right + channel] - top) * across
+                bottom += (below[right + channel] - bottom) * across
+                line[place + channel] = top + (bottom - top) * down
 
 
 @subroutine
@@ -149,3 +149,30 @@ def suppress(
                 score[box], compared[box] = lowered, taken
                 _rise(heap, waiting, box, score, by_index)
                 waiting += 1
+
+
+@kernel
+def partition(scores: Float32s, order: OutInt32s) -> None:
+    """Quicksort by falling score down to runs of 16, which is all that reorders ties in C++'s `std::sort`."""
+    pending = [(0, len(order), 2 * int(math.log2(max(len(order), 1))))]
+    while pending:
+        first, end, depth = pending.pop()
+        if end - first <= 16 or not depth:
+            continue
+        a, b, c = first + 1, (first + end) // 2, end - 1
+        if not scores[order[a]] > scores[order[b]]:
+            a, b = b, a
+        median = b if scores[order[b]] > scores[order[c]] else c if scores[order[a]] > scores[order[c]] else a
+        order[first], order[median] = order[median], order[first]
+        pivot, left, right = scores[order[first]], first + 1, end - 1
+        while True:
+            while left < end and scores[order[left]] > pivot:
+                left += 1
+            while pivot > scores[order[right]]:
+                right -= 1
+            if left >= right:
+                break
+            order[left], order[right] = order[right], order[left]
+            left, right = left + 1, right - 1
+        pending.append((first, left, depth - 1))
+        pending.append((left, end, depth - 1))

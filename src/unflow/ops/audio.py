@@ -172,5 +172,8 @@ def Mfcc(
     bins, rate = spectrogram.shape[2], int(sample_rate)
     if int(highest / (0.5 * rate / (bins - 1))) >= bins:  # Past the last bin, TensorFlow filters nothing.
         return np.zeros((*spectrogram.shape[:2], count), float32)
-    energies = np.sqrt(spectrogram, dtype=float64) @ _mel_filters(bins, rate, channels, lowest, highest)
-    return (np.log(np.maximum(energies, _QUIETEST)) @ _cosines(channels, count)).astype(float32)
+    # A product for each frame, which is too small for BLAS to wake its threads.
+    energies = np.sqrt(spectrogram[:, :, None], dtype=float64) @ _mel_filters(
+        bins, rate, channels, lowest, highest
+    )
+    return (np.log(np.maximum(energies, _QUIETEST)) @ _cosines(channels, count))[:, :, 0].astype(float32)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unflow.core.onnx_builder import ELEMENT_TYPES, Builder
+from unflow.core.onnx_builder import Builder
 from unflow.core.prims.shapes import to_sizes
 from unflow.core.prims.windows import channels_first, channels_last
 from unflow.core.sizes import Dim, exact_quotient
@@ -14,10 +14,12 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, int64
 from unflow.errors import Error
+from unflow.kernels.images import bilinear
 
 MOST_PIXELS = 2**28
 """No image is decoded or resized to more pixels than this."""
 
+_PICTURE_DEPTH = 4
 _HALF, _ONE, _ZERO = (np.array(number, float32) for number in (0.5, 1, 0))
 
 
@@ -82,15 +84,6 @@ def linear_sources(before: int, after: int, align_corners: bool, half_pixel: boo
     return np.minimum(np.maximum(np.array([below, np.ceil(places)], int64), 0), before - 1), places - below
 
 
-def _blend(first: Array, second: Array, weight: Array) -> Array:
-    """It overwrites `second`."""
-    first, second = first.astype(float32, copy=False), second.astype(float32, copy=False)
-    second -= first
-    second *= weight
-    second += first
-    return second
-
-
 class Resize(Primitive):
     """`size` holds the new height and width. A linear result is float32; a nearest one keeps its dtype."""
 
@@ -109,61 +102,70 @@ class Resize(Primitive):
             return (
                 x.take(rows, 1).take(columns, 2) if height < old_height else x.take(columns, 2).take(rows, 1)
             )
-        rows, down = linear_sources(old_height, height, *mode)
-        (left, right), across = linear_sources(old_width, width, *mode)
-        if 2 * height < old_height:  # Most rows take no part.
-            x, rows = x.take(rows.ravel(), 1), np.arange(rows.size).reshape(rows.shape)
-        flat = (batch, x.shape[1], width * depth)  # NumPy is slow along a short last axis.
-        wide = _blend(x.take(left, 2).reshape(flat), x.take(right, 2).reshape(flat), across.repeat(depth))
-        return _blend(wide.take(rows[0], 1), wide.take(rows[1], 1), down[:, None]).reshape(
-            batch, height, width, depth
+        rows, downs = linear_sources(old_height, height, *mode)
+        columns, acrosses = linear_sources(old_width, width, *mode)
+        rows = (rows[:, None] + old_height * np.arange(batch)[:, None]).reshape(2, -1)
+        lines = x.reshape(-1, old_width * depth)
+        if x.dtype != float32 and 2 * height < old_height:  # Most rows need not be converted.
+            lines, rows = lines.take(rows.ravel(), 0), np.arange(rows.size).reshape(rows.shape)
+        lines, result = (
+            np.ascontiguousarray(lines, float32),
+            np.empty((batch * height, width * depth), float32),
         )
+        bilinear(lines, depth, rows, np.tile(downs, batch), columns, acrosses[None], result)
+        return result.reshape(batch, height, width, depth)
 
     def result(self, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool) -> Type:
         return resized_type(x, size, float32 if linear else x.dtype)
 
-    def lowers(self, x: Tensor, size: Tensor, **params: bool) -> bool:
-        known = [each for each in to_sizes(size) if type(each) is int]
-        return x.dtype in ELEMENT_TYPES and np.prod(known, dtype=float).item() <= MOST_PIXELS
+    def lowers(self, x: Tensor, size: Tensor, **mode: bool) -> bool:
+        if np.prod([each for each in to_sizes(size) if type(each) is int], dtype=float) > MOST_PIXELS:
+            return False
+        # The runtime is slow to gather a few channels at a time, and pictures lie at a network's ends.
+        is_picture = type(x.shape[3]) is int and x.shape[3] <= _PICTURE_DEPTH
+        return x.dtype == float32 and (not is_picture or all(_exact_factors(x, size, **mode)))
 
     def onnx(
         self, g: Builder, /, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool
     ) -> str:
-        before, after = x.shape[1:3], to_sizes(size)
-        if not all(type(each) is int and each > 0 for each in (*x.shape[1:], *after)):
-            g.fail_unless(
-                g.Greater(g.Concat(g.Shape(x, start=1), g.cast(size, int64), axis=0), g.int64s([0]))
-            )
-        factors = [_exact_factor(*sizes, linear, align_corners, half_pixel) for sizes in zip(before, after)]
-        if x.dtype == float32 and all(factors):
-            places = "half_pixel" if linear and half_pixel else "asymmetric"
-            modes = {"mode": "linear"} if linear else {"mode": "nearest", "nearest_mode": "floor"}
-            scales = np.array([1, 1, *factors], float32)
-            y = g.Resize(channels_first(g, x), None, scales, coordinate_transformation_mode=places, **modes)
-            return channels_last(g, y, 4)
-        rows, columns = (_Axis(g, x, size, axis, align_corners, half_pixel) for axis in (1, 2))
-        growing = type(before[0]) is int and type(after[0]) is int and before[0] < 2 * after[0]
-        if not linear:
-            return rows.nearest(columns.nearest(x)) if growing else columns.nearest(rows.nearest(x))
-
-        def widened(image: Any) -> str:
-            return columns.blend(*(g.cast(part, float32) for part in columns.neighbours(image)))
-
-        return rows.blend(*(rows.neighbours(widened(x)) if growing else map(widened, rows.neighbours(x))))
+        if not all(type(each) is int and each > 0 for each in (*x.shape[1:], *to_sizes(size))):
+            sizes = g.Concat(g.Shape(x, start=1), g.cast(size, int64), axis=0)
+            g.fail_unless(g.Greater(sizes, g.int64s([0])))
+        factors = _exact_factors(x, size, linear, align_corners, half_pixel)
+        if not all(factors):
+            rows, columns = (_Axis(g, x, size, axis, align_corners, half_pixel) for axis in (1, 2))
+            return rows.linear(columns.linear(x)) if linear else rows.nearest(columns.nearest(x))
+        scales, places = (
+            np.array([1, 1, *factors], float32),
+            "half_pixel" if linear and half_pixel else "asymmetric",
+        )
+        if linear and align_corners:  # The scales only set the size, which the runtime rounds down.
+            scales[2:], places = (np.array(to_sizes(size)) + 0.5) / x.shape[1:3], "align_corners"
+        modes = {"mode": "linear"} if linear else {"mode": "nearest", "nearest_mode": "floor"}
+        y = g.Resize(channels_first(g, x), None, scales, coordinate_transformation_mode=places, **modes)
+        return channels_last(g, y, 4)
 
 
-def _exact_factor(before: Dim, after: Dim, linear: bool, align_corners: bool, half_pixel: bool) -> int:
-    """The whole factor of an enlargement in which the runtime's Resize rounds as TensorFlow does, or 0.
+def _exact_factors(x: Tensor, size: Tensor, linear: bool, align_corners: bool, half_pixel: bool) -> list[int]:
+    """For each axis, the whole factor of an enlargement that the runtime's Resize gets right, or 0.
 
-    TensorFlow multiplies by the factor's inverse where the runtime divides by the factor.
+    TensorFlow multiplies by the factor's inverse where the runtime divides, which rounds otherwise.
     """
-    factor = exact_quotient(after, before)
-    if type(factor) is not int or factor < 1:
-        return 0
-    if not linear and type(before) is int and type(after) is int:
-        sources = nearest_sources(before, after, align_corners, half_pixel)
-        return factor if np.array_equal(sources, np.arange(after) // factor) else 0
-    return factor if factor.bit_count() == 1 and not align_corners else 0
+
+    def exact(before: Dim, after: Dim) -> int:
+        known = type(before) is int and type(after) is int
+        if align_corners and not known:
+            return 0
+        ends = linear and align_corners
+        factor = exact_quotient(after - ends, before - ends)
+        if type(factor) is not int or factor < 1:
+            return 0
+        if linear or not known:
+            return factor if factor.bit_count() == 1 else 0
+        sources = nearest_sources(int(before), int(after), align_corners, half_pixel)
+        return factor if np.array_equal(sources, np.arange(len(sources)) // factor) else 0
+
+    return list(map(exact, x.shape[1:3], to_sizes(size)))
 
 
 class _Axis:
@@ -189,7 +191,7 @@ class _Axis:
         """The new size. If it is over the limit, the run fails here, before it allocates."""
         g = self.g
         sizes = g.cast(size, int64)
-        too_large = g.Greater(g.ReduceProd(g.Abs(sizes), keepdims=0), np.array(MOST_PIXELS))
+        too_large = g.Greater(g.ReduceProd(g.Max(sizes, np.array(1)), keepdims=0), np.array(MOST_PIXELS))
         return g.Gather(sizes, g.Where(too_large, np.array(2), np.array(self.axis - 1)))
 
     def _gather(self, x: Any, places: str) -> str:
@@ -204,11 +206,9 @@ class _Axis:
             x, g.Add(below, g.cast(g.GreaterOrEqual(g.Sub(self.scaled, below), _HALF), float32))
         )
 
-    def neighbours(self, x: Any) -> tuple[str, str]:
-        return self._gather(x, self.g.Floor(self.places)), self._gather(x, self.g.Ceil(self.places))
-
-    def blend(self, first: str, second: str) -> str:
+    def linear(self, x: Any) -> str:
         g = self.g
+        first, second = self._gather(x, g.Floor(self.places)), self._gather(x, g.Ceil(self.places))
         weight = g.Unsqueeze(g.Sub(self.places, g.Floor(self.places)), g.int64s(range(1, 4 - self.axis)))
         return g.Add(first, g.Mul(g.Sub(second, first), weight))
 

@@ -12,7 +12,7 @@ from unflow.core.sizes import smaller
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, float32, int32, int64
 from unflow.errors import Error
-from unflow.kernels.images import suppress
+from unflow.kernels.images import partition, suppress
 from unflow.ops.registry import op
 
 _NO_SIGMA = np.zeros((), float32)
@@ -191,7 +191,7 @@ def CombinedNonMaxSuppression(
     slots = selected.shape[1]
     selected, kept = selected.reshape(batch, classes * slots), kept.reshape(batch, classes * slots)
     size = min(int(total), int(per_class) * classes) if pad_per_class else int(total)
-    order = np.argsort(np.where(selected >= 0, -kept, np.nan), axis=1, kind="stable")[:, :size]
+    order = _ranking(kept, selected >= 0, size)
     found = np.take_along_axis(selected, order, 1) >= 0
     image, place = found.nonzero()
     slot = order[found]
@@ -209,9 +209,20 @@ def CombinedNonMaxSuppression(
     return *results, found.sum(1, dtype=int32)
 
 
+def _ranking(scores: Array, valid: Array, size: int) -> Array:
+    """The places of each row's `size` best scores. Ties fall as they do in TensorFlow."""
+    keys = np.where(valid, -scores, np.nan)
+    order = np.argsort(keys, axis=1)[:, : size + 1]
+    for row in np.flatnonzero((np.diff(np.take_along_axis(keys, order, 1)) == 0).any(1)):
+        rough = np.arange(scores.shape[1], dtype=int32)
+        partition(scores[row], rough)
+        order[row] = rough[np.argsort(keys[row, rough], kind="stable")[: size + 1]]
+    return order[:, :size]
+
+
 @op
 def DrawBoundingBoxes(images: Tensor, boxes: Tensor) -> Tensor:
-    return DrawBoundingBoxesV2(images, boxes, _COLOURS)
+    return DrawBoundingBoxesV2(images, boxes, _COLOURS[:0])
 
 
 @op
@@ -224,7 +235,7 @@ def DrawBoundingBoxesV2(images: Array, boxes: Array, colors: Array) -> Array:
         raise Error(f"the boxes must be [{batch}, n, 4], not {list(boxes.shape)}")
     if colors.ndim != 2 or colors.shape[1] < depth:
         raise Error(f"the colours must be a matrix of {depth} or more columns, not {list(colors.shape)}")
-    palette = np.ones((1, 1)) if depth == 1 else (colors if colors.size else _COLOURS)[:, :depth]
+    palette = (colors if colors.size else np.ones((1, 1)) if depth == 1 else _COLOURS)[:, :depth]
     corners = (boxes * (np.array([height, width] * 2, float32) - 1)).astype(int64)
     drawn = images.copy()
     for canvas, outlines in zip(drawn, corners.tolist()) if drawn.size else ():

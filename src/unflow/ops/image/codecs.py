@@ -6,6 +6,7 @@ import contextlib
 import io
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -48,7 +49,7 @@ def _opened(contents: Array, formats: tuple[str, ...]) -> Iterator[tuple[str, by
         yield match.lastgroup, data
     except (IndexError, struct.error):
         raise Error(f"the {match.lastgroup} data ends early") from None
-    except (ValueError, OSError, SyntaxError, EOFError) as error:
+    except (ValueError, OSError, SyntaxError, EOFError, zlib.error) as error:
         raise Error(f"invalid {match.lastgroup} data: {error}") from None
 
 

@@ -6,6 +6,7 @@ in most pixels; simplejpeg can.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import struct
 from typing import Any, NamedTuple
@@ -48,10 +49,17 @@ def decode(data: bytes, channels: int, settings: Settings, window: Array | None 
     if channels == 4 or (channels, header.layers) == (1, 4):
         raise Error(f"a JPEG of {header.layers} components cannot be decoded to {channels} channels")
     check_pixels(header.height, header.width)
-    if data.find(_END_OF_IMAGE, header.fp.tell()) < 0:
-        data = _recovered(data, settings)
     size = -(-header.height // settings.ratio), -(-header.width // settings.ratio)
     rows, columns = _parts(window, *size)
+    if data.find(_END_OF_IMAGE, header.fp.tell()) < 0:
+        pixels = decode(data + _END_OF_IMAGE, channels, settings, window)
+        if settings.try_recover_truncated:  # What is missing is grey here, and arbitrary in TensorFlow.
+            return pixels
+        present = max(_rows_present(data, header, size, settings) - rows.start, 0)
+        if present < len(pixels) * min(settings.acceptable_fraction, 1):
+            raise Error(f"the JPEG data ends early, after {present} of {len(pixels)} rows")
+        pixels[present:] = 0
+        return pixels
     grey = (channels or header.layers) == 1
     sampling = [(across, down) for _, across, down, _ in header.layer]
     common = len(sampling) == 1 or (
@@ -70,12 +78,18 @@ def decode(data: bytes, channels: int, settings: Settings, window: Array | None 
     return (light[..., :3] * light[..., 3:] // 255).astype(uint8)
 
 
-def _recovered(data: bytes, settings: Settings) -> bytes:
-    if settings.try_recover_truncated:
-        return data + _END_OF_IMAGE
-    if settings.acceptable_fraction < 1:
-        raise UnsupportedError("a JPEG that ends early is decoded only with try_recover_truncated")
-    raise Error("the JPEG data ends early")
+def _rows_present(data: bytes, header: Any, size: tuple[int, int], settings: Settings) -> int:
+    """How many rows libjpeg gives before it runs out of data. It leaves the others as they were."""
+    from PIL import Image
+
+    if "progressive" in header.info:
+        raise Error("the JPEG data ends early")
+    canvases = [Image.new(header.mode, size[::-1], colour) for colour in (0, 255)]
+    for canvas in canvases:
+        with contextlib.suppress(ValueError):
+            canvas.frombytes(data, "jpeg", header.mode, "", settings.ratio, not settings.fancy_upscaling)
+    first, second = (np.asarray(canvas.crop((0, 0, 1, size[0])).getchannel(0)) for canvas in canvases)
+    return int((first == second).sum())
 
 
 def _parts(window: Array | None, rows: int, columns: int) -> tuple[slice, slice]:

@@ -62,6 +62,10 @@ def _samples(data: bytes, size: tuple[int, int], kind: int, depth: int, interlac
     mode, *raw_modes = _LAYOUTS[kind, depth]
     parts = [np.asarray(Image.frombytes(mode, size, data, "zip", raw, interlaced)) for raw in raw_modes]
     samples = (parts[0] if len(parts) == 1 else np.stack(parts, -1)).reshape(size[1], size[0], -1)
+    if not samples[-2:].any((1, 2)).all():  # Pillow leaves rows black where the data stops short.
+        least = size[1] * (1 + -(-size[0] * samples.shape[2] * min(depth, 8) // 8))
+        if len(zlib.decompressobj().decompress(data, least)) < least:
+            raise Error("the PNG data ends early")
     return samples.view(">u2").astype(uint16) if depth == 16 else samples
 
 
@@ -77,8 +81,8 @@ def decode(data: bytes, channels: int, sixteen_bits: bool) -> Array:
     check_pixels(height, width)
     samples = _samples(chunks[b"IDAT"], (width, height), kind, depth, interlaced)
     clear = chunks.get(b"tRNS")
-    if kind == _PALETTE:  # For one channel, TensorFlow gives the indices.
-        pixels = samples if channels == 1 else _palette(chunks[b"PLTE"], clear).take(samples[..., 0], 0)
+    if kind == _PALETTE:
+        pixels = _palette(chunks[b"PLTE"], clear).take(samples[..., 0], 0)
     else:
         pixels = samples * uint8.type(255 // (2**depth - 1)) if depth < 8 else samples
         if channels == 4 and kind in (_GREY, _RGB) and clear and len(clear) == 2 * samples.shape[2]:

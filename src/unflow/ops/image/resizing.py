@@ -8,12 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from unflow.core import prims as p
 from unflow.core.host import host
-from unflow.core.prims.resize import new_size, positions, resize, resized_type, step_between
+from unflow.core.prims.resize import (
+    linear_sources,
+    nearest_sources,
+    new_size,
+    positions,
+    resize,
+    resized_type,
+    step_between,
+)
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, float32, int64
+from unflow.dtypes import Array, DType, float32, int64
 from unflow.errors import Error
+from unflow.ops.arrays import MirrorPad
 from unflow.ops.registry import op
+from unflow.ops.windows import Conv2D
 
 _CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table of this many steps to the pixel."""
@@ -43,23 +54,39 @@ def _resized(images: Tensor, size: Tensor, *others: Tensor) -> Type:
     return resized_type(images, size, float32)
 
 
-def _resample(images: Array, size: Array, taps: Callable[[int, int, int], tuple[Array, Array]]) -> Array:
-    """`taps(axis, before, after)` gives the old pixels that make each new one and their weights, a row each."""
+def _matrix(sources: Array, weights: Array, before: int) -> Any:
+    """Both have a row for each new pixel: the old pixels that make it, and their weights."""
     from scipy.sparse import csr_array
 
-    sizes = new_size(images, size)
-    for axis in (0, 1) if sizes[0] * images.shape[2] <= sizes[1] * images.shape[1] else (1, 0):
-        lines = np.ascontiguousarray(np.moveaxis(images, axis + 1, 0), float32)
-        sources, weights = taps(axis, len(lines), sizes[axis])
-        sources = np.clip(sources.astype(int64), 0, len(lines) - 1)
-        starts = np.arange(sizes[axis] + 1) * sources.shape[1]
-        matrix = csr_array(
-            (weights.astype(float32).ravel(), sources.ravel(), starts), (sizes[axis], len(lines))
-        )
-        matrix.eliminate_zeros()  # Or a NaN would spread to pixels that it is no part of.
-        product = matrix @ lines.reshape(len(lines), -1)
-        images = np.moveaxis(product.reshape(sizes[axis], *lines.shape[1:]), 0, axis + 1)
-    return np.ascontiguousarray(images)
+    columns, starts = (
+        np.clip(sources.astype(int64), 0, before - 1),
+        np.arange(len(sources) + 1) * sources.shape[1],
+    )
+    matrix = csr_array((weights.astype(float32).ravel(), columns.ravel(), starts), (len(sources), before))
+    matrix.eliminate_zeros()  # Or a NaN would spread to pixels that it is no part of.
+    return matrix
+
+
+def _resample(
+    images: Array, size: Array, matrix: Callable[[int, int, int], Any], dtype: DType = float32
+) -> Array:
+    """`matrix(axis, before, after)` takes the old pixels along an axis to the new."""
+
+    def rows(x: Array) -> Array:
+        lines = np.ascontiguousarray(x.swapaxes(0, 1), dtype).reshape(x.shape[1], -1)
+        product = matrix(0, x.shape[1], height) @ lines
+        return product.reshape(height, batch, x.shape[2], depth).swapaxes(0, 1)
+
+    def columns(x: Array) -> Array:
+        # Channels move with the columns, because NumPy is slow to copy along a short last axis.
+        lines = np.ascontiguousarray(x.transpose(2, 3, 0, 1), dtype).reshape(x.shape[2], -1)
+        product = matrix(1, x.shape[2], width) @ lines
+        return product.reshape(width, depth, batch, x.shape[1]).transpose(2, 3, 0, 1)
+
+    (height, width), (batch, old_height, _, depth) = new_size(images, size), images.shape
+    return np.ascontiguousarray(
+        columns(rows(images)) if height < old_height else rows(columns(images)), dtype
+    )
 
 
 def _normalised(weights: Array) -> Array:
@@ -98,31 +125,33 @@ _FILTERS: dict[str, tuple[float, Callable[[Any], Array]]] = {  # The radius, and
 def ResizeBicubic(
     images: Array, size: Array, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+    def matrix(axis: int, before: int, after: int) -> Any:
         places = positions(before, after, align_corners, half_pixel_centers)[:, None]
         offsets, below = np.arange(-1, 3), np.floor(places)
         distances = np.abs(np.rint((places - below) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
         sources = below + offsets
         if not half_pixel_centers:
-            return sources, _keys_cubic(distances, -0.75)
-        return sources, _normalised(_keys_cubic(distances) * ((sources >= 0) & (sources < before)))
+            return _matrix(sources, _keys_cubic(distances, -0.75), before)
+        return _matrix(
+            sources, _normalised(_keys_cubic(distances) * ((sources >= 0) & (sources < before))), before
+        )
 
     _check_modes(align_corners, half_pixel_centers)
-    return _resample(images, size, taps)
+    return _resample(images, size, matrix)
 
 
 @op
 @host(_resized)
 def ResizeArea(images: Array, size: Array, *, align_corners: bool = False) -> Array:
-    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+    def matrix(axis: int, before: int, after: int) -> Any:
         step = step_between(before, after, align_corners)
         edges = (np.arange(after + 1, dtype=float32) * step)[:, None]
         start, stop = edges[:-1], edges[1:]
         sources = np.floor(start) + np.arange(int(step) + 2)
         covered = np.maximum(np.minimum(sources + 1, stop) - np.maximum(sources, start), 0)
-        return sources, np.where((sources < start) & (sources + 1 > stop), 1, covered / step)
+        return _matrix(sources, np.where((sources < start) & (sources + 1 > stop), 1, covered / step), before)
 
-    return _resample(images, size, taps)
+    return _resample(images, size, matrix)
 
 
 @op
@@ -142,7 +171,7 @@ def ScaleAndTranslate(
         raise Error(f"two positive scales and two translations are needed, not {scale} and {translation}")
     radius, weigh = _FILTERS[kernel_type.lower()]
 
-    def taps(axis: int, before: int, after: int) -> tuple[Array, Array]:
+    def matrix(axis: int, before: int, after: int) -> Any:
         step = 1 / scale[axis]
         stretch = max(step, np.float32(1)) if antialias else np.float32(1)
         centres = ((np.arange(after, dtype=float32) + 0.5) * step - step * translation[axis])[:, None]
@@ -150,8 +179,61 @@ def ScaleAndTranslate(
         last = np.clip(np.floor(centres + radius * stretch - 0.5), 0, before - 1)
         sources = first + np.arange(min(2 * np.ceil(radius * stretch) + 1, before), dtype=float32)
         inside = (sources <= last) & (centres >= 0) & (centres <= before)
-        return sources, _normalised(
-            np.where(inside, weigh(np.abs((sources + 0.5 - centres) * (1 / stretch))), 0)
-        )
+        distances = np.abs((sources + 0.5 - centres) * (1 / stretch))
+        return _matrix(sources, _normalised(np.where(inside, weigh(distances), 0)), before)
 
-    return _resample(images, size, taps)
+    return _resample(images, size, matrix)
+
+
+@op
+def ResizeBilinearGrad(
+    grads: Tensor, original_image: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    _check_modes(align_corners, half_pixel_centers)
+    size, mode = p.from_sizes(original_image.shape[1:3]), (align_corners, half_pixel_centers)
+    return p.cast(_resize_transposed(grads, size, linear=True, mode=mode), original_image.dtype)
+
+
+@op
+def ResizeNearestNeighborGrad(
+    grads: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    _check_modes(align_corners, half_pixel_centers)
+    return _resize_transposed(grads, size, linear=False, mode=(align_corners, half_pixel_centers))
+
+
+@host(lambda grads, size: resized_type(grads, size, grads.dtype))
+def _resize_transposed(grads: Array, size: Array, *, linear: bool, mode: tuple[bool, bool]) -> Array:
+    def matrix(axis: int, resized: int, original: int) -> Any:
+        if not linear:
+            return _matrix(nearest_sources(original, resized, *mode)[:, None], np.ones(resized), original).T
+        sources, weight = linear_sources(original, resized, *mode)
+        return _matrix(sources.T, np.column_stack([1 - weight, weight]), original).T
+
+    return _resample(grads, size, matrix, np.promote_types(grads.dtype, float32)).astype(
+        grads.dtype, copy=False
+    )
+
+
+@op
+def FusedPadConv2D(
+    x: Tensor, paddings: Tensor, w: Tensor, *, mode: str, strides: tuple[int, ...], padding: str
+) -> Tensor:
+    return Conv2D(MirrorPad(x, paddings, mode=mode), w, strides=strides, padding=padding)
+
+
+@op
+def FusedResizeAndPadConv2D(
+    x: Tensor,
+    size: Tensor,
+    paddings: Tensor,
+    w: Tensor,
+    *,
+    resize_align_corners: bool = False,
+    mode: str,
+    strides: tuple[int, ...],
+    padding: str,
+) -> Tensor:
+    """TensorFlow's `optimize_for_inference` writes this op and the one above."""
+    resized = p.cast(ResizeBilinear(x, size, align_corners=resize_align_corners), x.dtype)
+    return FusedPadConv2D(resized, paddings, w, mode=mode, strides=strides, padding=padding)

@@ -12,7 +12,7 @@ from unflow.core.prims.resize import check_pixels, resized_type, round_away
 from unflow.core.values import Effect, Tensor, Type
 from unflow.dtypes import Array, float32, int64
 from unflow.errors import Error
-from unflow.kernels.images import crop_bilinear
+from unflow.kernels.images import bilinear
 from unflow.ops.registry import op
 
 
@@ -60,9 +60,16 @@ def CropAndResize(
         picked = image[box_ind[:, None, None], rows[:, :, None], columns[:, None]]
         np.copyto(crops, picked, "unsafe", where=inside[..., None])
     elif crops.size:
-        pixels = np.ascontiguousarray(image, float32).reshape(-1, depth)
-        crop_bilinear(pixels, height, width, np.ascontiguousarray(box_ind), ys, xs, crops.reshape(-1, depth))
+        rows, columns = _neighbours(ys, height, box_ind[:, None] * height), _neighbours(xs, width, 0)
+        lines = np.ascontiguousarray(image, float32).reshape(-1, width * depth)
+        bilinear(lines, depth, rows, (ys % 1).ravel(), columns, xs % 1, crops.reshape(ys.size, -1))
     return crops
+
+
+def _neighbours(places: Array, size: int, first: Array | int) -> Array:
+    """The indices below and above each place, counted on from `first`, or -1 where it is outside."""
+    around = np.array([np.floor(places), np.ceil(places)], int64) + first
+    return np.where((places >= 0) & (places <= size - 1), around, -1).reshape(2, -1)
 
 
 def _spread(start: Array, stop: Array, size: int, count: int) -> Array:

@@ -77,7 +77,7 @@ def Multinomial(
 
 @host(classes_drawn, Effect.STATE)
 def _multinomial(logits: Array, num_samples: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
-    outputs = len(logits) * -(-max(num_samples.item(), 0) // 4) * (8 if logits.dtype == float64 else 4)
+    outputs = len(logits) * -(-max(num_samples.item(), 0) // 4) * 8  # Two words a sample.
     return distributions.categorical(
         sequence.reserve(outputs * BLOCKS_PER_OUTPUT), logits, num_samples, dtype
     )

@@ -161,7 +161,7 @@ def _multinomial(logits: Array, num_samples: Array, seed: Array, *, dtype: DType
 @op(effect=True)
 def RngReadAndSkip(resource: Tensor, alg: Tensor, delta: Tensor) -> Tensor:
     before, after = _skip(p.read_variable(resource, dtype=int64), alg, delta)
-    p.write_variable(resource, after)
+    p.write_variable(resource, after, same_shape=False)
     return before
 
 
