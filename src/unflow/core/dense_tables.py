@@ -61,6 +61,7 @@ class DenseTable(Table):
         if len(set(_hashable(self._reserved))) < len(reserved):
             raise Error("the empty and deleted keys cannot be equal")
         self._reserved_table = FrozenTable(*column(self._reserved.ravel()), *column(self._reserved.ravel()))
+        self._index: dict[Any, int] | None
         self._allocate(buckets)
 
     def check_keys(self, keys: Tensor) -> None:
@@ -134,7 +135,7 @@ class DenseTable(Table):
         self._keys = np.tile(self._reserved[0], (buckets, 1))
         self._values = dtypes.zeros((buckets, width), self.value_dtype)
         self._taken = np.zeros(buckets, bool_)
-        self._index: dict[Any, int] | None = None
+        self._index = None
 
     def _as_rows(self, keys: Array) -> Array:
         return keys.reshape(len(keys), self._reserved.shape[1])

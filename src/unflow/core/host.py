@@ -13,11 +13,13 @@ Rule = Type | list[Type] | Callable[..., Type | list[Type]]
 
 
 class Host(Primitive):
-    def __init__(self, function: Callable[..., Any], rule: Rule, effect: Effect) -> None:
+    def __init__(
+        self, function: Callable[..., Any], rule: Rule, effect: Effect, counts: tuple[int, ...] = ()
+    ) -> None:
         super().__init__(function.__name__)
         functools.update_wrapper(self, function)
         self.numpy = function  # type: ignore[method-assign]
-        self.effect, self._rule = effect, rule
+        self.effect, self.counts, self._rule = effect, counts, rule
         self._defaults = function.__kwdefaults__ or {}
 
     def __call__(self, *operands: Tensor, **params: Any) -> Tensor:
@@ -31,13 +33,15 @@ class Host(Primitive):
         return self._rule(*operands, **{name: params[name] for name in wanted})
 
 
-def host(rule: Rule, effect: Effect = Effect.NONE) -> Callable[[Callable[..., Any]], Host]:
+def host(
+    rule: Rule, effect: Effect = Effect.NONE, counts: tuple[int, ...] = ()
+) -> Callable[[Callable[..., Any]], Host]:
     """Make a primitive of a function on arrays. Its tensors are positional and its params are keywords.
 
     `rule` is the result's type, a list of types for a tuple of results, or a function that gives
     either from the operands and from those params that it names as keyword-only arguments.
     """
-    return lambda function: Host(function, rule, effect)
+    return lambda function: Host(function, rule, effect, counts)
 
 
 def like_first(x: Tensor, *others: Tensor) -> Type:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unflow.core.resources import Resource
+from unflow.core.sizes import Dim
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, as_tensor, is_typed
 from unflow.dtypes import DType
 from unflow.errors import Origin
@@ -32,6 +33,8 @@ class Primitive:
     """The dtypes of the first operand for which ONNX Runtime gives TensorFlow's answers."""
     heavy = False
     """Whether it is worth a call into ONNX Runtime on its own."""
+    counts: Container[int] = ()
+    """The positions of results that hold sizes, and so are neither negative nor huge."""
     minds_resources = False
     """Whether it accounts for what it does to a resource. Any other may write to those it is given."""
 
@@ -85,6 +88,8 @@ class Trace:
         self.block = Block()
         self.rewrites = rewrites or {}
         self.node = Origin("", "")
+        self.wanted: list[int] | None = None
+        """Which outputs of the operation now being copied from an earlier pass are used."""
         self.uses_state = False
         """Whether the program touches a resource that can change."""
         self._recorded: list[dict[Hashable, Tensor]] = [{}]
@@ -141,7 +146,13 @@ class Trace:
         if isinstance(types, Type):
             apply.outputs, apply.many = [Staged(types, self.block, apply)], False
             return apply.outputs[0]
-        apply.outputs = [Staged(each, self.block, apply, index) for index, each in enumerate(types)]
+        common: dict[object, Dim] = {}
+        for index, (dtype, shape, element) in enumerate(types):
+            sizes = shape and tuple(common.get(size) if type(size) is object else size for size in shape)
+            apply.outputs.append(output := Staged(Type(dtype, sizes, element), self.block, apply, index))
+            common |= {
+                size: output.shape[axis] for axis, size in enumerate(shape or ()) if type(size) is object
+            }
         return tuple(apply.outputs)
 
     def release(self, values: Sequence[Tensor]) -> None:

@@ -26,6 +26,11 @@ Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim | None, ...]
 
 
+def common_size() -> Any:
+    """For a rule: a size that only run time knows, and that is the same wherever its results have it."""
+    return object()
+
+
 class Type(NamedTuple):
     """What is known of a tensor before it exists. None is an unknown dtype, rank or size."""
 
@@ -56,7 +61,19 @@ class Effect(enum.IntEnum):
 class Staged:
     """A tensor of a later run. Asking for what is not known of it raises CannotStage."""
 
-    __slots__ = ("block", "dtype", "index", "known", "ndim", "producer", "serial", "shape", "type", "uses")
+    __slots__ = (
+        "block",
+        "dtype",
+        "index",
+        "known",
+        "limits",
+        "ndim",
+        "producer",
+        "serial",
+        "shape",
+        "type",
+        "uses",
+    )
     __array_ufunc__ = None  # Makes `array + staged` come here.
     _serials = itertools.count()
 
@@ -69,6 +86,8 @@ class Staged:
         self.serial = next(self._serials)
         self.known: Array | None = None
         """For a small integer tensor, its elements as ints and sizes."""
+        self.limits: tuple[int, int] | None = None
+        """For integers, the least and the greatest possible, once a rewrite has asked."""
         self.uses: int | None = None
         """How many operations will use it, where an earlier pass has counted them."""
         if type.dtype is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 import threading
@@ -57,7 +58,7 @@ class Kernel:
         import numba.extending
 
         with _lock:
-            _register_word_at()
+            _register_loads()
             while _unregistered:
                 numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
         annotations = self._function.__annotations__
@@ -81,8 +82,13 @@ def word_at(data: Any, at: Any) -> Any:
     return int.from_bytes(data[at : at + 8], sys.byteorder, signed=True)
 
 
+def float_at(address: Any, index: Any) -> Any:
+    """Element `index` of the float32 array at `address`, for a kernel that reads any number of arrays."""
+    return ctypes.c_float.from_address(address + 4 * index).value
+
+
 @functools.cache
-def _register_word_at() -> None:
+def _register_loads() -> None:
     from numba import extending, types
 
     def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -92,6 +98,12 @@ def _register_word_at() -> None:
             builder.bitcast(builder.gep(array.data, arguments[1:]), word.as_pointer()), align=1
         )
 
+    def load_float(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        floats = builder.inttoptr(arguments[0], context.get_value_type(types.float32).as_pointer())
+        return builder.load(builder.gep(floats, arguments[1:]))
+
+    extending.type_callable(float_at)(lambda context: lambda address, index: types.float32)
+    extending.lower_builtin(float_at, types.int64, types.int64)(load_float)
     extending.type_callable(word_at)(lambda context: lambda data, at: types.int64)
     extending.lower_builtin(word_at, types.Array, types.int64)(load)
 

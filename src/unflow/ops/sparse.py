@@ -10,7 +10,7 @@ import numpy as np
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.sizes import Dim
-from unflow.core.values import Tensor, Type
+from unflow.core.values import Tensor, Type, common_size
 from unflow.dtypes import Array, bool_, int64
 from unflow.errors import Error
 from unflow.ops.grouping import (
@@ -159,8 +159,8 @@ def fill_empty_rows(
 def _filled_types(indices: Tensor, values: Tensor, shape: Tensor, default: Tensor) -> list[Type]:
     rows = (stated_shape(shape) or (None,))[:1]
     return [
-        Type(int64, (None, indices.shape[1])),
-        Type(values.dtype, (None,)),
+        Type(int64, (count := common_size(), indices.shape[1])),
+        Type(values.dtype, (count,)),
         Type(bool_, rows),
         Type(int64, indices.shape[:1]),
     ]
@@ -168,7 +168,7 @@ def _filled_types(indices: Tensor, values: Tensor, shape: Tensor, default: Tenso
 
 @host(_filled_types)
 def sparse_fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array) -> tuple[Array, ...]:
-    if indices.ndim != 2 or shape.ndim != 1 or not shape.size or not indices.shape[1]:
+    if indices.ndim != 2 or indices.shape[1:] != shape.shape or not shape.size:
         raise Error(f"indices of shape {list(indices.shape)} do not fit the dense shape {shape}")
     return fill_empty_rows(indices, indices[:, 0], values, shape.item(0), default)
 
@@ -225,7 +225,9 @@ def sparse_concat(*parts: Array, axis: int) -> Sparse:
     first = shapes[0]
     axis = p.canonical_axis(axis, len(first))
     offsets = [0]
-    for shape in shapes:
+    for shape, part in zip(shapes, parts):
+        if len(part) and 0 in shape:
+            raise Error(f"a sparse tensor of shape {shape} cannot have {len(part)} values")
         if len(shape) != len(first) or shape[:axis] + shape[axis + 1 :] != first[:axis] + first[axis + 1 :]:
             raise Error(f"cannot join the shapes {first} and {shape} on axis {axis}")
         offsets.append(offsets[-1] + shape[axis])
@@ -281,7 +283,7 @@ def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size
         sizes[axis] = max(min(length, sizes[axis] - first), 0)
     [kept] = inside.nonzero()
     moved = indices.take(kept, 0)
-    for axis in start.nonzero()[0]:
+    for axis in start.nonzero()[0].tolist():
         moved[:, axis] -= start[axis]
     return moved, values[kept], np.array(sizes, int64)
 

@@ -4,11 +4,12 @@ Importing a module of rewrites registers them. They run as each operation is rec
 the ops and then again in each pass below, when it is known how often each value is used.
 """
 
-from unflow.compiler.rewrites import algebra, fusions, linear, lists  # noqa: F401
+from unflow.compiler.rewrites import algebra, embeddings, fusions, linear, lists, ranges, sparse, strings  # noqa: F401
 from unflow.compiler.rewrites.loops import LoopRemover
 from unflow.compiler.rewrites.registry import REWRITES
 from unflow.compiler.rewrites.retrace import Retracer
 from unflow.compiler.rewrites.selections import Narrower, find_selections
+from unflow.compiler.rewrites.siblings import merge_siblings
 from unflow.core import prims as p
 from unflow.core.values import Block
 
@@ -23,7 +24,7 @@ def optimize(block: Block) -> Block:
         block = _settle(LoopRemover(block, REWRITES).result())
     if narrowed := find_selections(block):
         block = Narrower(block, REWRITES, narrowed).result()
-    return block
+    return merge_siblings(block)
 
 
 def _settle(block: Block) -> Block:

@@ -73,6 +73,9 @@ class Retracer:
 
     def copy(self, apply: Apply) -> None:
         self.trace.node = apply.node
+        self.trace.wanted = (
+            [at for at, x in enumerate(apply.outputs) if self.users[x.serial]] if apply.many else None
+        )
         operands = map(self._heir, apply.operands) if apply.primitive in _READ_SIZES else apply.operands
         self.define(apply.outputs, self.emit(apply, list(map(self.new, operands))))
 

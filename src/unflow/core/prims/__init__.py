@@ -13,6 +13,7 @@ from unflow.core.prims.elementwise import (
     INTEGERS,
     NUMBERS,
     Elementwise,
+    Where,
     absolute,
     add,
     cast,

@@ -7,12 +7,13 @@ import itertools
 import numpy as np
 
 from unflow.core.host import host
-from unflow.core.values import Type
+from unflow.core.values import Type, common_size
 from unflow.dtypes import Array, DType, int64, string
 from unflow.errors import Error
 from unflow.kernels import crosses
 
 _MOST_CROSSES = 2**28
+_COUNT = common_size()
 
 
 @host(lambda indices, batch: Type(int64, (None,)))
@@ -33,7 +34,7 @@ def _check_count(count: float) -> None:
         raise Error(f"the cross has more than {_MOST_CROSSES} values", code="RESOURCE_EXHAUSTED")
 
 
-@host([Type(int64, (None,)), Type(int64, (None, 2)), Type(int64, ())])
+@host([Type(int64, (_COUNT,)), Type(int64, (_COUNT, 2)), Type(int64, ())], counts=(2,))
 def hashed_cross(buckets: Array, *columns: Array, key: int | None) -> tuple[Array, Array, Array]:
     """The hashes, their rows and columns, and the longest row's length.
 
@@ -52,7 +53,7 @@ def hashed_cross(buckets: Array, *columns: Array, key: int | None) -> tuple[Arra
         _check_count(room := count)
 
 
-@host([Type(string, (None,)), Type(int64, (None, 2)), Type(int64, ())])
+@host([Type(string, (_COUNT,)), Type(int64, (_COUNT, 2)), Type(int64, ())], counts=(2,))
 def joined_cross(separator: Array, *columns: Array) -> tuple[Array, Array, Array]:
     """As `hashed_cross`, for strings that are joined."""
     values, splits = _halves(columns, string)

@@ -14,7 +14,7 @@ from unflow.core.host import host
 from unflow.core.prims.strings import check_room, pack
 from unflow.core.sizes import Dim
 from unflow.core.tracing import Primitive
-from unflow.core.values import Tensor, Type
+from unflow.core.values import Tensor, Type, common_size
 from unflow.dtypes import Array, DType, bool_, float32, int32, int64, name_of, string, uint8
 from unflow.errors import Error
 from unflow.kernels import examples as wire
@@ -100,8 +100,9 @@ class Layout:
             if feature.shape is not None:
                 types.append(Type(dtype, (batch, *feature.shape)))
             else:
-                rows = (None, 2) if feature.sparse else (None if batch is None else batch + 1,)
-                types += [Type(dtype, (None,)), Type(int64, rows)]
+                count = common_size()
+                rows = (count, 2) if feature.sparse else (None if batch is None else batch + 1,)
+                types += [Type(dtype, (count,)), Type(int64, rows)]
         return types
 
     def _plan_defaults(self) -> None:
@@ -176,6 +177,8 @@ class ParseExamples(Primitive):
     The results are the spans' buffer; for each feature, the most values in one example; each fixed
     feature; and for each other feature its values, and its indices or row splits.
     """
+
+    counts = (1,)
 
     def numpy(self, data: Array, messages: Array, *, layout: Layout) -> list[Array]:
         return layout.parse(data, messages)

@@ -109,7 +109,8 @@ def to_sizes(x: Tensor) -> tuple[Dim, ...]:
         return tuple(x.ravel().tolist())
     if x.known is not None:
         return tuple(x.known.flat)
-    return tuple(symbolic("item", x, index, natural=False) for index in range(math.prod(x.shape)))
+    natural = x.producer is not None and x.index in x.producer.primitive.counts
+    return tuple(symbolic("item", x, index, natural=natural) for index in range(math.prod(x.shape)))
 
 
 def to_size(x: Tensor) -> Dim:
@@ -143,9 +144,7 @@ def on_sizes(function: Callable[..., Any], *operands: Tensor, dtype: DType | Non
 def is_shape_arithmetic(*operands: Tensor) -> bool:
     """Whether all are tracked and none holds data, which could overflow where sizes do not."""
     return all(map(is_tracked, operands)) and all(
-        all(symbol.kind == "axis" for symbol in size.symbols())
-        if isinstance(size, Size)
-        else abs(size) < 2**31
+        all(symbol.natural for symbol in size.symbols()) if isinstance(size, Size) else abs(size) < 2**31
         for operand in operands
         for size in to_sizes(operand)
     )

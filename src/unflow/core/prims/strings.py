@@ -14,7 +14,9 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type, producer, type_of
 from unflow.dtypes import Array, int64, string, uint8
 from unflow.errors import Error, InputError
-from unflow.kernels.spans import LARGEST_BUFFER, length_of, span, start_of
+from unflow.kernels.spans import LARGEST_BUFFER, between_zeros, length_of, span, start_of, write_terminated
+
+_MANY = 64
 
 
 def check_room(size: int) -> None:
@@ -40,14 +42,25 @@ def as_bytes(x: Array) -> Array:
 
 
 class Pack(Primitive):
-    """The buffer, and spans in the shape of the strings."""
+    """The buffer, and spans in the shape of the strings. Like `as_bytes`, it also takes str."""
 
     def numpy(self, x: Array) -> tuple[Array, Array]:
         items = x.ravel().tolist()
-        data = np.frombuffer(b"".join(items), uint8)
-        check_room(data.size)
-        lengths = np.fromiter(map(len, items), int64, len(items))
-        return data, span(lengths.cumsum() - lengths, lengths).reshape(x.shape)
+        try:
+            # Finding separators is quicker than asking each string for its length.
+            joined = b"\0".join(items) if not items or type(items[0]) is bytes else "\0".join(items).encode()
+        except TypeError:
+            joined = b"\0".join(items := list(map(_encoded, items)))
+        check_room(len(joined))
+        data, spans = np.frombuffer(joined, uint8), np.empty(len(items), int64)
+        if len(items) <= 1:
+            spans[:] = len(joined)
+        elif not between_zeros.compiled(data, spans):  # Some string holds a zero byte itself.
+            lengths = np.fromiter(
+                map(len, items if type(items[0]) is bytes else map(_encoded, items)), int64, len(items)
+            )
+            spans = span((lengths + 1).cumsum() - lengths - 1, lengths)
+        return data, spans.reshape(x.shape)
 
     def result(self, x: Tensor) -> list[Type]:
         return [Type(uint8, (None,)), Type(int64, type_of(x).shape)]
@@ -60,6 +73,10 @@ class Pack(Primitive):
 @host(lambda data, spans: Type(string, type_of(spans).shape))
 def unpack(data: Array, spans: Array) -> Array:
     flat = spans.ravel()
+    if flat.size >= _MANY:  # One split makes the objects several times faster than slices do.
+        joined = np.empty(length_of(flat).sum() + flat.size, uint8)
+        if write_terminated.compiled(data, flat, joined):
+            return np.fromiter(joined.tobytes().split(b"\0"), object, flat.size).reshape(spans.shape)
     starts = start_of(flat)
     pieces = map(slice, starts.tolist(), (starts + length_of(flat)).tolist())
     if len(data) > 4096 * flat.size:  # A few words of a large vocabulary are not worth a copy of it.

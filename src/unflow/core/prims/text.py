@@ -8,13 +8,14 @@ import numpy as np
 
 from unflow.core.host import host, like_first
 from unflow.core.prims.strings import check_room, pack
-from unflow.core.values import Type, type_of
+from unflow.core.values import Type, common_size, type_of
 from unflow.dtypes import Array, bool_, int64, string, uint8
 from unflow.kernels import text
 from unflow.kernels.spans import length_of, span, start_of
 
 WHITESPACE = b" \t\n\v\f\r"
-PIECES = [Type(int64, (None,)), Type(int64, (None, 2)), Type(int64, ())]
+_PIECE_COUNT = common_size()
+PIECES = [Type(int64, (_PIECE_COUNT,)), Type(int64, (_PIECE_COUNT, 2)), Type(int64, ())]
 """Spans into the same buffer, their row and column, and the longest row's length."""
 
 
@@ -41,7 +42,7 @@ def _split(data: Array, spans: Array, *how: object) -> tuple[Array, Array, Array
         room = count
 
 
-@host(PIECES)
+@host(PIECES, counts=(2,))
 def split_at_any(
     data: Array, spans: Array, *, delimiters: bytes, skip_empty: bool, most: int = -1
 ) -> tuple[Array, ...]:
@@ -49,13 +50,13 @@ def split_at_any(
     return _split(data, spans, _marks(delimiters), _array(b""), skip_empty, False, most)
 
 
-@host(PIECES)
+@host(PIECES, counts=(2,))
 def split_at(data: Array, spans: Array, *, separator: bytes, most: int) -> tuple[Array, ...]:
     """Cut a vector of strings as Python's `bytes.split` does."""
     return _split(data, spans, _marks(separator[:1]), _array(separator), False, True, most)
 
 
-@host(PIECES)
+@host(PIECES, counts=(2,))
 def split_bytes(data: Array, spans: Array) -> tuple[Array, ...]:
     lengths = length_of(spans)
     rows = np.repeat(np.arange(len(spans)), lengths)

@@ -1,0 +1,180 @@
+"""Sparse tensors whose origin is known: their shapes, their rows, and the masks that made them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unflow.compiler.rewrites.algebra import ELEMENTWISE
+from unflow.compiler.rewrites.registry import is_constant, is_uniformly, made_by, rewrite, unreshaped
+from unflow.compiler.rewrites.strings import masked
+from unflow.core import prims as p
+from unflow.core.prims import text
+from unflow.core.prims.crosses import hashed_cross, sparse_row_splits
+from unflow.core.prims.examples import parse_examples
+from unflow.core.prims.hashes import hash_bucket
+from unflow.core.prims.tables import look_up
+from unflow.core.sizes import Dim, Size, exact_quotient, is_natural, same, same_shape
+from unflow.core.tracing import Primitive, current_trace
+from unflow.core.values import Tensor
+from unflow.dtypes import DType, float32
+from unflow.ops.math import Bucketize
+from unflow.ops.searching import search_sorted
+from unflow.ops.sparse import sparse_reshape
+
+CAN_FAIL = (p.floor_divide, p.floor_mod, p.truncate_divide, p.truncate_mod, p.power)
+
+
+def true_shape(indices: Tensor) -> tuple[Dim, ...] | None:
+    """The shape that these indices are certain to lie in, in order and each once."""
+    if source := made_by(indices, p.argwhere):
+        return source.operands[0].shape
+    if source := made_by(indices, text.split_at, text.split_at_any, text.split_bytes):
+        return p.size_of(source.operands[1]), p.to_size(source.outputs[2])
+    if source := made_by(indices, parse_examples):
+        layout = source.params["layout"]
+        position = (indices.index - 3 + layout.fixed) // 2
+        return source.operands[1].shape[0], p.to_sizes(source.outputs[1])[position]
+    if source := made_by(indices, hashed_cross):
+        return source.operands[-1].shape[0] - 1, p.to_size(source.outputs[2])
+    return None
+
+
+def holds_indices(indices: Tensor, shape: Tensor) -> bool:
+    found = true_shape(indices) if indices.ndim == 2 else None
+    return (
+        found is not None
+        and shape.ndim == 1
+        and type(shape.shape[0]) is int
+        and same_shape(found, p.to_sizes(shape))
+    )
+
+
+def masked_by(indices: Tensor) -> Tensor | None:
+    """The mask whose true places `indices` lists."""
+    source = made_by(unreshaped(indices), p.argwhere)
+    return source.operands[0] if source and source.operands[0].dtype == bool else None
+
+
+def selection(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`x` as the rows of a tensor that a mask keeps: that tensor, and the list of the places."""
+    source = made_by(x, p.gather_p, p.gather_nd_p)
+    if source is None or source.params.get("axis", 0) or (mask := masked_by(source.operands[1])) is None:
+        return None
+    whole, places = source.operands
+    listed = (
+        places.ndim == 1 and mask.ndim == 1 if source.primitive is p.gather_p else made_by(places, p.argwhere)
+    )
+    return (whole, places) if listed and same_shape(whole.shape[: mask.ndim], mask.shape) else None
+
+
+@rewrite(
+    *(each for each in ELEMENTWISE if each not in CAN_FAIL), masked, p.cast, hash_bucket, look_up, named=True
+)
+def select_last(primitive: Primitive, *operands: Tensor, **params: Any) -> Tensor | None:
+    """Work on ids goes before the selection that made them sparse, which a bag can then do by itself."""
+    buffers = len(operands) - 1 if primitive in (hash_bucket, look_up) else 0
+    varying = [x for x in operands[buffers:] if not (is_constant(x) and not x.ndim)]
+    found: Any = [selection(x) if x.ndim == 1 else None for x in varying]
+    if not found or not all(each and each[1] is found[0][1] for each in found):
+        return None
+    wholes = iter(found)
+    result = primitive(
+        *operands[:buffers], *(x if is_constant(x) else next(wholes)[0] for x in operands[buffers:]), **params
+    )
+    first = varying[0].producer
+    return first.primitive(result, found[0][1], **first.params)
+
+
+@rewrite(p.argwhere)
+def all_places(mask: Tensor) -> Tensor | None:
+    return p.arange(mask.shape[0])[:, None] if mask.ndim == 1 and is_uniformly(mask, True) else None
+
+
+@rewrite(p.gather_p)
+def gather_all(x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Tensor | None:
+    if made_by(indices, p.iota) and same(indices.shape[0], x.shape[axis]):
+        return x
+    if is_constant(indices) and not indices.ndim and indices == 0 and same(x.shape[axis], 1):
+        return p.squeeze(x, axis)
+    return None
+
+
+@rewrite(sparse_reshape)
+def reshape_known_shape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> Any:
+    if indices.ndim != 2 or any(x.ndim != 1 or isinstance(x.shape[0], Size) for x in (shape, new_shape)):
+        return None
+    old, new = p.to_sizes(shape), list(p.to_sizes(new_shape))
+    total, gaps = math.prod(old), [axis for axis, size in enumerate(new) if same(size, -1)]
+    if not same(indices.shape[1], len(old)) or len(gaps) > 1:
+        return None
+    rest = math.prod(size for size in new if not same(size, -1))
+    for axis in gaps:
+        if (inferred := exact_quotient(total, rest)) is None:
+            return None
+        new[axis] = inferred
+    if not same_shape(old, tuple(new)) and not (
+        same(total, math.prod(new)) and all(map(is_natural, [*old, *new]))
+    ):
+        return None
+    if gaps:
+        p.require_at_most(
+            1, rest, "a size cannot be inferred unless the others hold {} element, and they hold {}"
+        )
+    if same_shape(old, tuple(new)):
+        return indices, shape
+    resolved = p.from_sizes(new)
+    earlier = made_by(indices, sparse_reshape)
+    if earlier and earlier.operands[2] is shape:
+        return sparse_reshape(*earlier.operands[:2], resolved)
+    return current_trace().record(sparse_reshape, (indices, shape, resolved), {})[0], resolved
+
+
+def first_column(indices: Tensor) -> Tensor | None:
+    """The rows of indices that were put together from their columns."""
+    if (source := made_by(indices, p.cast)) and source.operands[0].dtype in p.INTEGERS:
+        indices = source.operands[0]
+    turned = made_by(indices, p.transpose_p)
+    joined = made_by(turned.operands[0] if turned else indices, p.concat_p)
+    axis = 0 if turned else 1
+    if joined and joined.params["axis"] == axis and same(joined.operands[0].shape[axis], 1):
+        return unreshaped(joined.operands[0])
+    return None
+
+
+def fills_rows_evenly(indices: Tensor, count: Dim) -> bool:
+    """Whether the rows run from 0 to `count`, each equally often."""
+    rows = first_column(indices)
+    if (
+        (tiled := made_by(rows, p.broadcast_p))
+        and same(rows.shape[0], count)
+        and same(tiled.operands[0].shape[0], count)
+    ):
+        rows = unreshaped(tiled.operands[0]) if tiled.operands[0].ndim == rows.ndim else None
+    return bool(made_by(rows, p.iota)) and same(rows.shape[0], count)
+
+
+@rewrite(sparse_row_splits)
+def one_entry_a_row(indices: Tensor, batch: Tensor) -> Tensor | None:
+    count = p.to_size(batch)
+    return (
+        p.arange(count + 1) if fills_rows_evenly(indices, count) and same(indices.shape[0], count) else None
+    )
+
+
+@rewrite(search_sorted)
+def search_as_bucketize(rows: Tensor, values: Tensor, *, side: str, dtype: DType) -> Tensor | None:
+    """As tf.Transform applies its quantiles."""
+    if (
+        not is_constant(rows)
+        or side != "right"
+        or rows.dtype != float32
+        or rows.ndim != 2
+        or values.ndim != 2
+    ):
+        return None
+    if len(rows) != 1 or not same(values.shape[0], 1) or np.isnan(rows).any() or (np.diff(rows) < 0).any():
+        return None
+    return p.cast(Bucketize(values, boundaries=tuple(rows[0].tolist())), dtype)

@@ -1,0 +1,85 @@
+"""Embedding bags: for each row of a batch, the sum of some rows of a table. Many columns go in one call."""
+
+from __future__ import annotations
+
+from numpy import float32, sqrt, uint64
+
+from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, float_at, kernel
+
+SUM, MEAN, SQRTN = 0, 1, 2
+BAD_ID, BAD_ROW = 1, 2
+ONE_HOT = 0
+"""The address of a table that is the identity matrix."""
+
+
+@kernel
+def fill_bags(
+    count: int,
+    ids: Int64s,
+    lengths: Int64s,
+    rows: Int64s,
+    weights: Float32s,
+    columns: Int64s2,
+    addresses: Int64s,
+    out: OutFloat32s,
+) -> tuple[int, int, int]:
+    """Add each column's bags to `out`, whose last `count` elements are for counting. See `prims.bags`.
+
+    Returns a fault, its column and the offending value, or zeros.
+    """
+    first_id = first_row = first_weight = 0
+    tallies = len(out) - count
+    for column in range(len(columns)):
+        row_stride, weighted, strict, combiner = (
+            columns[column, 0],
+            columns[column, 1],
+            columns[column, 2],
+            columns[column, 3],
+        )
+        first_shard, shards, interleaved = columns[column, 4], columns[column, 5], columns[column, 6]
+        height, width = columns[column, 7], columns[column, 8]
+        start, out_stride = columns[column, 9] * count + columns[column, 10], columns[column, 11]
+        length, address = lengths[column], addresses[first_shard]
+        short, extra = height // shards, height % shards
+        per_row = length // count if count else 0
+        row = taken = 0
+        for at in range(length):
+            if row_stride:
+                row = rows[first_row + at * row_stride]
+            elif taken == per_row:
+                row, taken = row + 1, 0
+            taken += 1
+            key = ids[first_id + at]
+            if key < 0 and not strict:
+                continue
+            if key < 0 or key >= height:
+                return BAD_ID, column, key
+            if row < 0 or row >= count:
+                return BAD_ROW, column, row
+            if shards > 1:
+                if interleaved:
+                    shard, key = key % shards, key // shards
+                else:  # The first `extra` shards have one row more.
+                    shard = max(key // (short + 1), (key - extra) // short)
+                    key -= shard * short + min(shard, extra)
+                address = addresses[first_shard + shard]
+            weight = weights[first_weight + at] if weighted else float32(1)
+            target = start + row * out_stride
+            if address == ONE_HOT:
+                out[target + key] += weight
+            else:
+                for place in range(width):
+                    out[uint64(target + place)] += float_at(address, key * width + place) * weight
+            if combiner != SUM:
+                out[tallies + row] += 1
+        if combiner != SUM:
+            for row in range(count):
+                tally, out[tallies + row] = out[tallies + row], 0
+                if tally > 1:
+                    divisor = tally if combiner == MEAN else sqrt(tally)
+                    for place in range(width):
+                        out[uint64(start + row * out_stride + place)] /= divisor
+        first_id += length
+        first_row += length * row_stride
+        first_weight += length if weighted else 0
+    return 0, 0, 0
