@@ -9,7 +9,14 @@ from unflow.ops.regex import class_members
 ops = tf.raw_ops
 KERAS_PUNCTUATION = r'[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']'
 TEXTS = strings(
-    [b"", b"abba ab", b"a\n\vb  12<br />", "é€a😀".encode(), b"\xffa\xe2\x82,", bytes(range(128))]
+    [
+        b"",
+        b"abba ab",
+        b"a\n\vb  12<br />",
+        "é€a😀".encode(),
+        b"\xffa\xe2\x82,\xc0\x80\xe0\x80\x80\xed\xa0\x80\xf4\xbf\xbf\xbf\xf5\x80\x80\x80",
+        bytes(range(128)),
+    ]
 )
 
 
@@ -25,7 +32,19 @@ def replacements(x, pattern, rewrites):
     "patterns",
     [
         [KERAS_PUNCTUATION, "[[:punct:]]", r"\s", r"\d", "a", r"\.", "[a-c1]", "[a-]", "[]a]", "[^a]", "[é]"],
-        [r"\s+", "[ab]+", "b+", r"\+", r"\\+", "<br />", r"a\-b", "ab+"],
+        [
+            r"\s+",
+            "[ab]+",
+            "b+",
+            r"\+",
+            r"\\+",
+            "<br />",
+            r"a\-b",
+            "ab+",
+            r"[^\w\s]",
+            "[^a-z ]+",
+            r"[\d[:punct:]]",
+        ],
         ["", "a*", "b*?", "^", "$", r"\b", ".", "(a)|(b)", "(?i)A(B*)", r"\pL+", "(?m)^.", "|a"],
     ],
     ids=["classes", "runs and literals", "general"],
@@ -35,7 +54,11 @@ def test_replacements_agree(patterns):
     check(lambda x: [replacements(x, pattern, rewrites) for pattern in patterns], TEXTS, shapes=[[None]])
 
 
-@given(st.lists(st.sampled_from([*"az09-^][ ,é:", r"\-", r"\]", r"\\", r"\d", r"\n"]), max_size=5))
+@given(
+    st.lists(
+        st.sampled_from([*"az09-^][ ,é:", r"\-", r"\]", r"\\", r"\d", r"\w", r"\n", "[:punct:]"]), max_size=5
+    )
+)
 def test_any_class_is_read_as_re2_reads_it(members):
     check(lambda x: replacements(x, f"[{''.join(members)}]", ["_"]), TEXTS, shapes=[[None]], fails=...)
 

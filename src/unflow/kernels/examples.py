@@ -44,7 +44,8 @@ MALFORMED, WRONG_TYPE, WRONG_SIZE, REQUIRED = range(1, 5)
 def _varint(data: Any, at: Any, end: Any) -> Any:
     if at < end and data[uint64(at)] < 128:
         return int64(data[uint64(at)]), at + 1
-    value = shift = 0
+    value: Any = 0
+    shift = 0
     while at < end and shift < 70:
         byte = int64(data[uint64(at)])
         value, shift, at = value | ((byte & 127) << shift), shift + 7, at + 1
@@ -102,7 +103,8 @@ def locate(
                 if tag & 7 == 0 and at <= end:
                     at = _varint(data, at, end)[1]
                 elif tag & 7 == 2:
-                    at = _delimited(data, at, end)[1]
+                    at, stop = _delimited(data, at, end)
+                    at = max(at, min(stop, end))  # TensorFlow lets an unknown field be cut short.
                 else:
                     at = at + 8 if tag & 7 == 1 else at + 4 if tag & 7 == 5 else end + 1
                 continue
@@ -167,15 +169,16 @@ def decode(
                 at = start_of(where)
                 end, tag = at + length_of(where), data[uint64(at)]
                 if tag != kind:
-                    return WRONG_TYPE, feature, row, int64(tag)
+                    return WRONG_TYPE, feature, row, int(tag)
                 at, stop = _delimited(data, at + 1, end)
                 end = min(stop, end)
                 packed = kind != BYTES and at < end and data[uint64(at)] == FIELD_1
                 if packed:
                     at, stop = _delimited(data, at + 1, end)
-                    if kind == FLOATS and stop > end:
+                    stop = stop - (stop - at) % 4 if kind == FLOATS else min(stop, end)
+                    if stop > end:
                         return MALFORMED, feature, row, 0
-                    end = stop - (stop - at) % 4 if kind == FLOATS else min(stop, end)
+                    end = stop
                 tag = FIELD_1 if kind == BYTES else _ONE_FLOAT if kind == FLOATS else _ONE_INTEGER
                 while at < end:
                     if not packed:

@@ -21,15 +21,20 @@ from unflow.ops.strings import string_tensor
 
 _ESCAPED = rb"\\[!-/:-@\[-`{-~]"
 _MEMBER = rb"(?:%s|[^\\\[\]\-\x80-\xff])" % _ESCAPED
-_RANGE = re.compile(rb"(%s)(?:-(%s))?" % (_MEMBER, _MEMBER))
-_CLASS = re.compile(rb"\[(?!\^)((?:%s)++)\]" % _RANGE.pattern)
+_RANGE = re.compile(rb"(\\[dsw]|\[:punct:\])|(%s)(?:-(%s))?" % (_MEMBER, _MEMBER))
+_CLASS = re.compile(rb"\[(?!\^)((?:%s)++)\]|\\[dsw]" % _RANGE.pattern)
 _LITERAL = re.compile(rb"%s|[\w !\"#%%&',/:;<=>@`~-]" % _ESCAPED)
 _NAMED_CLASSES = {
     rb"\d": ascii_sets.digits.encode(),
     rb"\s": b"\t\n\f\r ",
-    b"[[:punct:]]": ascii_sets.punctuation.encode(),
+    rb"\w": (ascii_sets.ascii_letters + ascii_sets.digits + "_").encode(),
+    b"[:punct:]": ascii_sets.punctuation.encode(),
 }
 _CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+"""What RE2 matches as one character past ASCII. It is stricter when it steps over one."""
+_VALID_CHARACTER = re.compile(
+    rb"(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])(?:%s)" % _CHARACTER.pattern
+)
 
 
 def class_members(pattern: bytes) -> bytes | None:
@@ -38,17 +43,24 @@ def class_members(pattern: bytes) -> bytes | None:
         return pattern[-1:]
     match = _CLASS.fullmatch(pattern)
     if match is None:
-        return _NAMED_CLASSES.get(pattern)
-    ranges = [range(low[-1], (high or low)[-1] + 1) for low, high in _RANGE.findall(match[1])]
+        return None
+    ranges = [
+        _NAMED_CLASSES.get(name) or range(low[-1], (high or low)[-1] + 1)
+        for name, low, high in _RANGE.findall(match[1] or pattern)
+    ]
     return bytes(sorted(set().union(*ranges))) if all(ranges) else None
 
 
 def _simple_pattern(pattern: bytes) -> re.Pattern[bytes] | None:
-    """A literal text or a run of one class, for Python's engine: quicker to call, and linear on these."""
+    """A literal text, a class or a run of one, for Python's engine: quicker to call, and linear on these."""
     if re.fullmatch(rb"(?:%s){1,64}+" % _LITERAL.pattern, pattern):
         return re.compile(pattern)
-    members = class_members(pattern[:-1]) if pattern.endswith(b"+") else None
-    return re.compile(b"[%s]+" % re.escape(members)) if members else None
+    one, repeat = (pattern[:-1], b"++") if pattern.endswith(b"+") else (pattern, b"")
+    if members := class_members(one):
+        return re.compile(b"[%s]%s" % (re.escape(members), repeat))
+    if one.startswith(b"[^") and (members := class_members(b"[" + one[2:])):
+        return re.compile(rb"(?:[^%s\x80-\xff]|%s)%s" % (re.escape(members), _CHARACTER.pattern, repeat))
+    return None
 
 
 @functools.lru_cache(128)
@@ -100,11 +112,11 @@ def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, text: bytes
     while position <= len(text) and (match := regex.search(text, position)):
         start, position = match.span()
         if position == last_end:
-            character = _CHARACTER.match(text, position)
+            character = _VALID_CHARACTER.match(text, position)
             position = character.end() if character else position + 1
             continue
         pieces.append(text[copied:start])
-        pieces += [match[part] or b"" if type(part) is int else part for part in parts]
+        pieces += [part if isinstance(part, bytes) else match[part] or b"" for part in parts]
         copied = last_end = position
         if not everywhere:
             break

@@ -93,7 +93,7 @@ def _parse_lists(
         (dense, dense_outputs, 2),
         (ragged, ragged_outputs, 3),
     ):
-        outputs = [outputs_of(*feature) for feature in features]  # type: ignore[operator]
+        outputs = [outputs_of(*feature) for feature in features]
         groups += [[each[index] for each in outputs] for index in range(count)]
     return tuple(groups)
 
