@@ -31,8 +31,8 @@ def window_counts(sizes: tuple[Dim, ...], window: Ints, strides: Ints, dilations
     for size, width, stride, dilation, (before, after) in zip(sizes, window, strides, dilations, pads):
         spare = before + after - (width - 1) * dilation - 1
         if isinstance(size, int):
-            counts.append((size + spare + stride) // stride)
-            if size + spare + stride < 0:
+            counts.append(max((size + spare + stride) // stride, 0))
+            if size + spare + stride <= -stride:  # TensorFlow's division rounds towards zero.
                 raise Error(f"a window of {list(window)} does not fit in {list(sizes)}")
         else:
             counts.append(size if stride == 1 and spare == -1 else None)
