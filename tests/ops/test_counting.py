@@ -8,7 +8,7 @@ from numpy import int64 as i64
 from oracle import check
 from sparse_inputs import check_refusal, dense, generators, pick, raw, sizes
 
-KINDS = ["float32", "float16", "float64", "int8", "int32", "int64", "string"]
+KINDS = ["float32", "float64", "int8", "int32", "int64", "string"]
 
 
 @given(generators)

@@ -20,7 +20,11 @@ def any_ragged(rng, least=0):
 def test_padding_crops_and_fills_each_axis(rng):
     *splits, values = any_ragged(rng)
     shape = i64([*(pick(rng, [-1, -1, 0, 2, 6]) for _ in range(len(splits) + 1)), *values.shape[1:]])
-    default = dense(rng, values.shape[rng.integers(1, values.ndim + 1) :], tf.as_dtype(values.dtype).name)
+    default = dense(
+        rng,
+        [pick(rng, [1, size]) for size in pick(rng, [(), values.shape[1:]])],
+        tf.as_dtype(values.dtype).name,
+    )
 
     def build(fed_shape, default, values, *splits):
         by_ids = [tf.size(splits[0], splits[0].dtype) - 1]

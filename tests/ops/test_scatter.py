@@ -89,6 +89,7 @@ def test_slices_are_written_where_they_are_read(rng):
         ("TensorScatterAdd", f32([1, 2]), i32([[0]]), f32([1, 2])),
         ("InplaceAdd", f32([[1, 2]]), i32([0]), f32([[1]])),
         ("TensorStridedSliceUpdate", f32([1, 2, 3]), i32([0]), i32([3]), i32([1]), f32([1, 2])),
+        ("StridedSliceGrad", i32([1]), i32(0), i32([1]), i32([1]), f32([1])),
         ("StridedSliceGrad", i32([3]), i32([0]), i32([3]), i32([1]), f32([1])),
     ],
 )

@@ -5,8 +5,10 @@ from hypothesis import given
 from numpy import float32 as f32
 from numpy import int32 as i32
 from numpy import int64 as i64
-from oracle import check
+from oracle import check, load_graph
 from sparse_inputs import REALS, check_refusal, dense, generators, pick, raw, sizes, sparse
+
+import unflow
 
 KINDS = ["float32", "int64", "string", "bool"]
 PAIR = i64([[0, 1], [1, 0]]), f32([1, 2]), i64([2, 2])
@@ -143,6 +145,8 @@ def test_a_map_gives_back_what_was_added():
         ("SparseReshape", PAIR[0], PAIR[2], i64([3, -1])),
         ("SparseReshape", PAIR[0], PAIR[2], i64([-1, -1])),
         ("SparseFillEmptyRows", *PAIR[:2], i64([1, 2]), f32(0)),
+        ("SparseFillEmptyRows", *PAIR[:2], i64([2]), f32(0)),
+        ("SparseSparseMaximum", *PAIR, PAIR[0] + 1, *PAIR[1:]),
         ("SparseReorder", PAIR[0], f32([1]), PAIR[2]),
         ("SparseSlice", *PAIR, i64([0]), i64([1])),
         ("SparseAdd", *PAIR, *PAIR[:2], i64([2, 3]), f32(0)),
@@ -162,3 +166,10 @@ def test_damaged_serialized_tensors_are_refused():
     check_refusal("DeserializeSparse", parts, dtype=tf.int32)
     check_refusal("DeserializeSparse", parts[::-1], dtype=tf.float32)
     check_refusal("DeserializeSparse", np.array([part[:-1] for part in parts], object), dtype=tf.float32)
+
+
+def test_a_batch_past_the_limit_is_refused_at_once():
+    with tf.Graph().as_default() as graph:
+        out = raw("SerializeManySparse", *PAIR[:2], i64([2**30, 2]))
+    with pytest.raises(unflow.Error, match="the limit is"):
+        load_graph(graph).run([out.name])

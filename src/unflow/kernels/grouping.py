@@ -20,11 +20,14 @@ def combine_rows(out: OutFloat32s2, targets: Int64s, rows: Float32s2, sources: I
         elif how == MULTIPLY:
             for column in range(row.size):
                 total[column] *= row[column]
+        elif how == MINIMUM:
+            for column in range(row.size):
+                old, new = total[column], row[column]
+                total[column] = new if new != new else min(old, new)
         else:
             for column in range(row.size):
                 old, new = total[column], row[column]
-                better = new < old if how == MINIMUM else new > old
-                total[column] = new if better | (new != new) else old
+                total[column] = new if new != new else max(old, new)
 
 
 @kernel

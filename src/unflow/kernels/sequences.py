@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from unflow.kernels.jit import Float64s, Int64s, OutInt64s, OutInt64s2, kernel, subroutine
+from unflow.kernels.jit import Float64s, Int64s, Int64s2, OutInt64s, OutInt64s2, kernel, subroutine
 
 
 @kernel
-def merge(a: Int64s, b: Int64s, a_places: OutInt64s, b_places: OutInt64s) -> int:
-    """Give each key its place in the merged sequence, and return its length. Equal heads share a place."""
+def merge(a: Int64s2, b: Int64s2, a_places: OutInt64s, b_places: OutInt64s) -> int:
+    """Give each row its place in the merged sequence, and return its length. Equal heads share a place."""
     i = j = count = 0
-    while i < a.size or j < b.size:
-        from_a = j == b.size or (i < a.size and a[i] <= b[j])
-        from_b = i == a.size or (j < b.size and b[j] <= a[i])
+    while i < len(a) or j < len(b):
+        from_a, from_b = i < len(a), j < len(b)
+        for axis in range(a.shape[1]):
+            if from_a and from_b:
+                from_a, from_b = a[i, axis] <= b[j, axis], b[j, axis] <= a[i, axis]
         if from_a:
             a_places[i] = count
             i += 1

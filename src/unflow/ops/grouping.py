@@ -109,7 +109,7 @@ def splits_of(lengths: Array) -> Array:
 def ranges(starts: Array, lengths: Array) -> Array:
     """`arange(start, start + length)` for each pair, end to end."""
     splits = splits_of(lengths)
-    return np.arange(splits[-1]) + (starts - splits[:-1]).repeat(lengths)
+    return np.asarray(np.arange(splits[-1]) + (starts - splits[:-1]).repeat(lengths))
 
 
 def combine_into(out: Array, targets: Array, rows: Array, how: str, sources: Array | None = None) -> None:
@@ -162,9 +162,11 @@ def number_distinct(x: Array) -> tuple[Array, Array]:
     A NaN is distinct from everything.
     """
     firsts, numbers = np.empty(len(x), int64), np.empty(len(x), int64)
-    if len(x) >= _MANY_KEYS and x.dtype.kind not in "Oc":
+    if len(x) >= _MANY_KEYS and x.dtype.kind != "c":
         slots = np.zeros(2 << len(x).bit_length(), int64)
-        return firsts[: kernels.number_keys(_integer_keys(x), slots, firsts, numbers)], numbers
+        firsts = firsts[: kernels.number_keys(_integer_keys(x), slots, firsts, numbers)]
+        if not x.dtype.hasobject or x[firsts[numbers]].tolist() == x.tolist():  # Hashes can collide.
+            return firsts, numbers
     seen: dict[Any, int] = {}
     positions = np.fromiter(map(seen.setdefault, x.tolist(), itertools.count()), int64, len(x))
     firsts = np.fromiter(seen.values(), int64, len(seen))
@@ -173,6 +175,8 @@ def number_distinct(x: Array) -> tuple[Array, Array]:
 
 
 def _integer_keys(x: Array) -> Array:
+    if x.dtype.hasobject:
+        return np.fromiter(map(hash, x.tolist()), int64, len(x))
     if x.dtype.kind in "iub":
         return np.ascontiguousarray(x, int64)
     keys: Array = (x.astype(float64) + 0.0).view(int64)  # The sum turns -0 into 0.

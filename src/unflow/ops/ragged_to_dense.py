@@ -46,7 +46,8 @@ def ragged_to_dense(
         raise Error("a ragged tensor needs a number of rows, a row partition and values with an axis")
     inner = values.shape[1:]
     sizes = _asked_sizes(shape, len(parts) + 1, inner)
-    if default.ndim > len(inner):
+    # TensorFlow checks the default's axes from the left, and then broadcasts it from the right.
+    if default.ndim > len(inner) or any(size not in (1, full) for size, full in zip(default.shape, inner)):
         raise Error(f"a default of shape {list(default.shape)} does not fit values of shape {list(inner)}")
     if sizes[0] < 0:
         sizes[0] = count

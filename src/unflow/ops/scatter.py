@@ -140,6 +140,8 @@ for _name in ("Update", "Add", "Sub"):
 
 def _sliced(x: Array, begin: Array, end: Array, strides: Array, masks: dict[str, int]) -> Array:
     """A view, also where the slice is one element."""
+    if begin.ndim != 1 or not begin.shape == end.shape == strides.shape:
+        raise Error(f"begin, end and strides must be vectors of one length, not {begin}, {end} and {strides}")
     index: tuple[Any, ...] = strided_index(begin, end, strides, **masks)
     return x[index if ... in index else (*index, ...)]
 

@@ -42,7 +42,7 @@ def top_k(x: Array, k: Array, *, dtype: DType, ordered: bool = True) -> tuple[Ar
 
 
 def _pick(rows: Array, columns: Array) -> Array:
-    return rows.take(columns + np.arange(len(rows))[:, None] * rows.shape[1])
+    return np.asarray(rows.take(columns + np.arange(len(rows))[:, None] * rows.shape[1]))
 
 
 def _heap_columns(rows: Array, k: int) -> Array:
@@ -71,14 +71,14 @@ def _top_columns(rows: Array, k: int) -> Array:
         tied = rows == least
         wanted = (top == least).sum(1, keepdims=True)
         [places] = ((rows > least) | (tied & (tied.cumsum(1, dtype=int32) <= wanted))).ravel().nonzero()
-    places = places.reshape(-1, k)
-    return _pick(places, _descending_order(rows.take(places))) % width
+    chosen = places.reshape(-1, k)
+    return np.asarray(_pick(chosen, _descending_order(rows.take(chosen))) % width)
 
 
 def _descending_order(rows: Array) -> Array:
     """A stable sort of each row."""
     if rows.size <= _SMALL or rows.itemsize != 4:
-        return rows.shape[1] - 1 - rows[:, ::-1].argsort(1, kind="stable")[:, ::-1]
+        return np.asarray(rows.shape[1] - 1 - rows[:, ::-1].argsort(1, kind="stable")[:, ::-1])
     # With the column in its low half, a key can go through NumPy's vectorised sort, which is not stable.
     if is_float(rows.dtype):
         bits = np.where(rows == rows, rows + 0, np.nan).view(int32)

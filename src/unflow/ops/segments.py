@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from unflow import dtypes
+from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, is_integer, is_narrow_float
@@ -67,7 +68,7 @@ def segment_reduce(data: Array, ids: Array, *, combiner: str) -> Array:
     out = _reduce(data, ids, count, combiner)
     if combiner == "mean":
         lengths = _lengths(ids, count, data.ndim).astype(data.dtype)
-        return (out - np.fmod(out, lengths)) // lengths if is_integer(data.dtype) else out / lengths
+        return np.asarray((p.truncate_divide if is_integer(data.dtype) else p.divide).numpy(out, lengths))
     if combiner in ("min", "max"):
         out[np.bincount(ids, minlength=count) == 0] = 0
     return out

@@ -20,15 +20,23 @@ from unflow.ops.sparse import Sparse, check_increasing, check_inside, check_spar
 from unflow.proto import wire
 
 _OUTPUTS = "sparse_indices sparse_values sparse_shape"
+LARGEST_BATCH = 2**20
+"""Each row is stored on its own, so a dense shape alone could ask for endless work."""
 
 
 def _parts(indices: Array, values: Array, shape: Array, many: bool) -> list[Sparse]:
     """The tensor itself or, with `many`, each of its rows."""
-    sizes = check_sparse(indices, values, shape)
     if not many:
+        expect_rank(2, indices=indices)
+        expect_rank(1, values=values, shape=shape)
         return [(indices, values, shape)]
+    sizes = check_sparse(indices, values, shape)
     if len(sizes) < 2:
         raise Error(f"a batch of sparse tensors needs rank 2 or more, not the shape {sizes}")
+    if sizes[0] > LARGEST_BATCH:
+        raise Error(
+            f"the batch has {sizes[0]:,} rows; the limit is {LARGEST_BATCH:,}", code="RESOURCE_EXHAUSTED"
+        )
     check_inside(indices, sizes)
     check_increasing(indices, row_keys(indices))
     splits = np.ascontiguousarray(indices[:, 0]).searchsorted(np.arange(sizes[0] + 1)).tolist()

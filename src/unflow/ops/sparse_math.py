@@ -38,22 +38,22 @@ _LARGE_PRODUCT = 2**15
 
 def _merged_places(a: Array, b: Array) -> tuple[Array, Array, int]:
     """Where the rows of two matrices of indices go when they are merged, and how many there are then."""
-    keys = row_keys(np.concatenate([a, b]))
     a_places, b_places = np.empty(len(a), int64), np.empty(len(b), int64)
-    return a_places, b_places, merge(keys[: len(a)], keys[len(a) :], a_places, b_places)
+    return a_places, b_places, merge(np.ascontiguousarray(a), np.ascontiguousarray(b), a_places, b_places)
 
 
 def _aligned(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
-    """The indices of either tensor, each one's values there, and the places that both have."""
+    """The indices of either tensor, each one's values there, and where both have one."""
     shapes = check_sparse(*a), check_sparse(*b)
     if shapes[0] != shapes[1] or not shapes[0]:
         raise Error(f"the operands must have one shape with an axis, not {shapes[0]} and {shapes[1]}")
     a_places, b_places, count = _merged_places(a[0], b[0])
     sources, values = np.full(count, -1), np.zeros((2, count), a[1].dtype)
     sources[a_places] = np.arange(len(a_places))
-    shared = b_places[sources[b_places] >= 0]
+    in_a = sources >= 0
     sources[b_places] = np.arange(len(a_places), len(a_places) + len(b_places))
     values[0][a_places], values[1][b_places] = a[1], b[1]
+    shared = in_a & (sources >= len(a_places))
     return np.concatenate([a[0], b[0]]).take(sources, 0), values[0], values[1], shared
 
 
@@ -63,9 +63,9 @@ def sparse_add(*inputs: Array) -> tuple[Array, Array]:
     expect_rank(0, thresh=inputs[6])
     indices, a, b, shared = _aligned(inputs[:3], inputs[3:6])
     total = a + b
-    magnitudes = np.abs(total[shared].astype(int64) if is_integer(a.dtype) else total[shared])
-    dropped = shared[~(magnitudes >= inputs[6])]
-    return (np.delete(indices, dropped, 0), np.delete(total, dropped)) if len(dropped) else (indices, total)
+    magnitudes = np.abs(total.astype(int64) if is_integer(a.dtype) else total)
+    kept = ~shared | (magnitudes >= inputs[6])
+    return (indices, total) if kept.all() else (indices.compress(kept, 0), total[kept])
 
 
 @op(outputs="sum_indices sum_values sum_shape")
@@ -97,6 +97,7 @@ def SparseAddGrad(
 @host(lambda indices, values, shape, *_: sparse_types(values, shape.shape[0])[:2])
 def sparse_extremum(*inputs: Array, largest: bool) -> tuple[Array, Array]:
     indices, a, b, _ = _aligned(inputs[:3], inputs[3:])
+    check_inside(indices, inputs[2].tolist())
     return indices, (np.maximum if largest else np.minimum)(a, b)
 
 
