@@ -11,11 +11,12 @@ import numpy as np
 
 from unflow.compiler import dataflow
 from unflow.compiler.calls import Outputs, VariableRef, defer, read
+from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
 from unflow.core.resources import Store
 from unflow.core.sizes import CannotStage
 from unflow.core.tracing import active
-from unflow.core.values import Effect, Tensor, producer
+from unflow.core.values import Effect, Tensor, is_typed, producer
 from unflow.errors import Error, Origin, UnsupportedError
 from unflow.graph import structure
 from unflow.graph.nodes import Function, FunctionRef, Graph, Library, Node, Port
@@ -85,6 +86,7 @@ class Evaluator:
     def __init__(self, library: Library, store: Store) -> None:
         self.library, self.store = library, store
         self._schedules: dict[Function, Schedule] = {}
+        self.shared = Shared()
         self._inlining = threading.local()
 
     def run(self, schedule: Schedule, feeds: Sequence[Tensor]) -> list[Tensor]:
@@ -122,7 +124,11 @@ class Evaluator:
     def _schedule(self, function: Function) -> Schedule:
         if function not in self._schedules:
             graph = function.graph
-            effects = [name for name, op in graph.ops() if (found := registry.find(op)) and found.effect]
+            effects = [
+                name
+                for name, op in graph.ops()
+                if op not in FLOW_OPS and (found := registry.find(op)) and found.effect
+            ]
             targets = function.control_results + effects
             self._schedules[function] = Schedule(
                 graph, function.results, targets, arguments=function.arguments
@@ -149,6 +155,10 @@ class Evaluator:
                 raise node.origin.blame(cause) from cause.__cause__
             trace.discard_effects(start)
             trace.node = node.origin
+            if trace.hints and type(cause) is CannotStage and not is_typed(*inputs):
+                inputs = [trace.hints.typed(x, (node, position)) for position, x in enumerate(inputs)]
+                if is_typed(*inputs):
+                    return self.apply(node, inputs, run_for_effect=run_for_effect)
             effect = run_for_effect if isinstance(cause, UnsupportedError) else self._may_use_state(node, op)
             outputs = defer(trace, functools.partial(self._invoke, node, op), inputs, cause, effect=effect)
         if op is not None and op.gives_ref:

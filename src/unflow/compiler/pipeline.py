@@ -8,6 +8,7 @@ import numpy as np
 
 from unflow.compiler.calls import deferred
 from unflow.compiler.dead_code import remove_dead_code
+from unflow.compiler.hints import Hints
 from unflow.compiler.rewrites import REWRITES, optimize
 from unflow.core.resources import Store
 from unflow.core.tracing import Trace
@@ -15,11 +16,14 @@ from unflow.core.values import Block, Tensor
 from unflow.errors import Origin, UnsupportedError
 
 
-def stage(store: Store, record: Callable[[Block], Sequence[Tensor]], *, rewrite: bool) -> Trace:
+def stage(
+    store: Store, record: Callable[[Block], Sequence[Tensor]], *, rewrite: bool, hints: Hints | None = None
+) -> Trace:
     """The program that `record` makes: it adds the block's params and returns its results."""
     while True:
         epoch = store.epoch
         trace = Trace(REWRITES if rewrite else None)
+        trace.hints = hints
         with trace.activate(), np.errstate(all="ignore"):
             trace.block.results = list(record(trace.block))
         if store.epoch == epoch:  # Otherwise it wrote a variable that it had taken for a constant.

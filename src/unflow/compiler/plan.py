@@ -17,6 +17,7 @@ import numpy as np
 from unflow import deadlines
 from unflow.compiler import runtime
 from unflow.compiler.partition import Region, partition
+from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
 from unflow.core.values import Apply, Block, Staged, Tensor, as_tensor
 from unflow.errors import Error, Origin
@@ -39,9 +40,10 @@ class Options(NamedTuple):
 class Plan:
     """`run` takes the block's params and returns a tuple. Pass what it raises to `blame`."""
 
-    def __init__(self, block: Block, options: Options) -> None:
-        self.block = block
-        writer = _Writer(options)
+    def __init__(self, block: Block, options: Options, shared: Shared | None = None) -> None:
+        self.block, shared = block, shared or Shared()
+        shared.share_constants(block)
+        writer = _Writer(options, shared)
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
@@ -75,8 +77,8 @@ def _verify(array: Any, value: Staged) -> None:
 
 
 class _Writer:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, shared: Shared) -> None:
+        self.options, self.shared = options, shared
         self.lines: list[str] = []
         self.origins: list[Origin | None] = []
         self.steps: dict[Block, list[Apply | Region]] = {}
@@ -173,7 +175,7 @@ class _Body:
     def _region(self, region: Region, depth: int) -> None:
         constant, options = self.writer.constant, self.writer.options
         try:
-            session = runtime.Session(region, options.threads)
+            session = runtime.Session(region, options.threads, self.writer.shared)
         except Exception:
             if options.strict:
                 raise

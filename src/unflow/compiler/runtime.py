@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unflow.compiler.partition import Region
+from unflow.compiler.sharing import Shared
 from unflow.core.onnx_builder import Builder
 from unflow.core.values import Apply, Staged
 from unflow.dtypes import Array
@@ -48,7 +49,7 @@ def replay(region: Region, *arguments: Array) -> list[Array]:
 class Session:
     """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first."""
 
-    def __init__(self, region: Region, threads: int) -> None:
+    def __init__(self, region: Region, threads: int, shared: Shared) -> None:
         g = Builder()
         g.names.update((value, g.fresh()) for value in region.inputs)
         lower(g, region.applies)
@@ -58,22 +59,26 @@ class Session:
         model, constants = g.model(region.inputs, self.output_names)
         used = {info.name for info in model.graph.input}
         self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
+        threads = threads if any(apply.primitive.heavy for apply in region.applies) else 1
+        message = model.SerializeToString()
+        key = message, threads, *((array.ctypes.data, array.strides) for array in constants.values())
+        self._loaded = shared.sessions.get(key) or _Loaded(message, constants, threads)
+        shared.sessions[key] = self._loaded
+        # The wrapper around this would check again what plans ensure.
+        self.run: Callable[..., list[Array]] = self._loaded.session._sess.run
 
+
+class _Loaded:
+    """The runtime's session, with the memory that it reads."""
+
+    def __init__(self, message: bytes, constants: dict[str, Array], threads: int) -> None:
         ort = import_onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # A failed run is reported by `replay`.
-        options.intra_op_num_threads = (
-            threads if any(apply.primitive.heavy for apply in region.applies) else 1
-        )
+        options.intra_op_num_threads = threads
         # Each constant is a file in memory, which the runtime reads in place.
-        self._constants = [
-            np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in constants.values()
-        ]
-        sizes = [array.size for array in self._constants]
-        options.add_external_initializers_from_files_in_memory(list(constants), self._constants, sizes)
+        files = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in constants.values()]
+        options.add_external_initializers_from_files_in_memory(list(constants), files, list(map(len, files)))
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        self.run: Callable[..., list[Array]] = (
-            session._sess.run
-        )  # The wrapper checks again what plans ensure.
-        self._session = session
+        self.memory = constants, files
+        self.session = ort.InferenceSession(message, options, providers=["CPUExecutionProvider"])

@@ -105,9 +105,10 @@ class Builder:
         graph = model.graph
         graph.name = "region"
         needed = write_nodes(graph, self.nodes, outputs)
+        symbols: dict[str, str] = {}
         for value in inputs:
             if self.names[value] in needed:
-                describe(graph.input.add(name=self.names[value]), value.dtype, value.shape)
+                describe(graph.input.add(name=self.names[value]), value.dtype, value.shape, symbols)
         for name in outputs:
             graph.output.add(name=name)
         external = {}
@@ -139,7 +140,8 @@ def write_nodes(graph: Any, nodes: Sequence[Node], outputs: Iterable[str]) -> se
     return needed
 
 
-def describe(info: Any, dtype: DType, shape: Sequence[Any]) -> None:
+def describe(info: Any, dtype: DType, shape: Sequence[Any], symbols: dict[str, str]) -> None:
+    """`symbols` names the sizes that are not known, and gains those that are new."""
     tensor = info.type.tensor_type
     tensor.elem_type = ELEMENT_TYPES[dtype]
     tensor.shape.SetInParent()
@@ -148,7 +150,7 @@ def describe(info: Any, dtype: DType, shape: Sequence[Any]) -> None:
         if type(size) is int:
             dim.dim_value = size
         elif size is not None:
-            dim.dim_param = repr(size)
+            dim.dim_param = symbols.setdefault(repr(size), f"n{len(symbols)}")
 
 
 def _write_attribute(attribute: Any, value: Any) -> None:

@@ -90,6 +90,8 @@ class Trace:
         self.node = Origin("", "")
         self.wanted: list[int] | None = None
         """Which outputs of the operation now being copied from an earlier pass are used."""
+        self.hints: Any = None
+        """Knows the types that earlier runs saw, where staging cannot work them out."""
         self.uses_state = False
         """Whether the program touches a resource that can change."""
         self._recorded: list[dict[Hashable, Tensor]] = [{}]
@@ -188,7 +190,7 @@ def eagerly() -> Iterator[None]:
         active.reset(token)
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> Any:
     kind = type(value)
     if kind is Staged:
         return value.serial

@@ -54,7 +54,7 @@ def _spec(info: TensorInfo) -> TensorSpec:
     if info.HasField("coo_sparse"):
         names = info.coo_sparse
         rank = None if shape is None else len(shape)
-        components = (
+        components: tuple[TensorSpec, ...] = (
             TensorSpec(names.indices_tensor_name, DT_INT64, (None, rank)),
             TensorSpec(names.values_tensor_name, datatype, (None,)),
             TensorSpec(names.dense_shape_tensor_name, DT_INT64, (rank,)),

@@ -217,7 +217,8 @@ class _Contexts:
             if self.of_port(following)[depth + 1 :] != (_Scope(predicate, 1),):
                 raise Unstructured
             variables[node.name] = LoopVariable(node, first, following, [])
-        test, body = [], []
+        test: list[Node] = []
+        body: list[Node] = []
         for node in members:
             scope = self.home[node.name][depth + 1 : depth + 2]
             if node.name in variables:

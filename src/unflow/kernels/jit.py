@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -55,21 +56,52 @@ class Kernel:
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
         import numba
-        import numba.extending
 
-        with _lock:
-            _register_loads()
-            while _unregistered:
-                numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
         annotations = self._function.__annotations__
         signature = tuple(
             _numba_type(numba.types, text) for name, text in annotations.items() if name != "return"
         )
-        compile_kernel = functools.partial(numba.njit, [signature], nogil=True, error_model="numpy")
-        try:
-            return compile_kernel(cache=True)(self._function)
-        except Exception:  # The cache cannot be written, or is damaged.
-            return compile_kernel()(self._function)
+        with _lock:
+            dispatcher = numba.njit(nogil=True, error_model="numpy")(self._function)
+            with contextlib.suppress(RuntimeError):  # No folder can be written to.
+                dispatcher.enable_caching()
+            if not _load_cached(dispatcher, signature):
+                _register_loads()
+                while _unregistered:
+                    numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
+                _compile(dispatcher, signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+
+def _load_cached(dispatcher: Any, signature: Any) -> bool:
+    """Load cached machine code and nothing else.
+
+    Numba's own way first imports its whole compiler and SciPy's BLAS, which takes 0.4 s and 50 MB.
+    This way uses its internals, so on any surprise the caller takes that way.
+    """
+    try:
+        from numba.core.compiler_lock import global_compiler_lock
+        from numba.core.runtime import rtsys
+
+        with global_compiler_lock:
+            rtsys.initialize(dispatcher.targetctx)
+            dispatcher.add_overload(dispatcher._cache._load_overload(signature, dispatcher.targetctx))
+    except Exception:
+        return False
+    return True
+
+
+def _compile(dispatcher: Any, signature: Any) -> None:
+    try:
+        dispatcher.compile(signature)
+    except Exception:  # The cache is damaged, or its disk is full.
+        if not dispatcher.overloads:
+            try:
+                dispatcher._cache.flush()
+            except OSError:
+                dispatcher._cache.disable()
+            dispatcher.compile(signature)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

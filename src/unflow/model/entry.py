@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from unflow.compiler import pipeline
 from unflow.compiler.evaluator import Evaluator, Schedule
+from unflow.compiler.hints import Hints, WrongGuess, observe
 from unflow.compiler.plan import Options, Plan
 from unflow.core import prims as p
 from unflow.core.sizes import Dim
@@ -70,6 +72,7 @@ class Entry:
         )
         self.variants: dict[Assumption, Variant] = {}
         self._by_layout: dict[Any, Variant] = {}
+        self._hints: dict[Assumption, Hints] = {}
 
     def __call__(self, values: Sequence[Any]) -> list[Array]:
         try:
@@ -101,7 +104,8 @@ class Entry:
         for feed, value in zip(self.feeds, values):
             convert(feed.name, value, feed.dtype)  # Object arrays are not looked into before a run.
         odd = [
-            f"input {feed.name!r} has shape {format_shape(value.shape)} where {format_shape(feed.shape)} is expected"
+            f"input {feed.name!r} has shape {format_shape(value.shape)}"
+            f" where {format_shape(feed.shape)} is expected"
             for feed, value in zip(self.feeds, values)
             if not _conforms(value.shape, feed.shape)
         ]
@@ -145,19 +149,39 @@ class Entry:
         if not self.options.compile or not (self.feeds or self.schedule.fetches):
             return self._uncompiled(uses_state=True)
         try:
-            trace = self.stage(assumption)
+            hints = self._hints.get(assumption) or Hints()
+            trace = self.stage(assumption, hints)
+            if trace.uses_state and hints.seen:  # A call with effects cannot be run again.
+                trace = self.stage(assumption)
             if reasons := self.blockers | pipeline.refusals(trace.block):
                 raise refusal(self.what, reasons)
-            plan = Plan(trace.block, self.options)
+            plan = Plan(trace.block, self.options, self.evaluator.shared)
         except Exception as error:
             if isinstance(error, UnsupportedError) or self.options.strict:
                 raise
             if not isinstance(error, Error):
                 log.warning("%s could not be compiled, and runs more slowly", self.what, exc_info=True)
             return self._uncompiled(uses_state=True)
-        return Variant(plan.run, plan, self.store.epoch, trace.uses_state)
+        run = plan.run
+        if not trace.uses_state and any(apply.primitive is observe for apply in trace.block.walk()):
+            self._hints[assumption] = hints
+            run = functools.partial(self._run_and_learn, plan, assumption)
+        return Variant(run, plan, self.store.epoch, trace.uses_state)
 
-    def stage(self, assumption: Assumption) -> Trace:
+    def _run_and_learn(self, plan: Plan, assumption: Assumption, *values: Array) -> Sequence[Array]:
+        try:
+            results: Sequence[Array] | None = plan.run(*values)
+        except WrongGuess:
+            results = None
+        hints = self._hints[assumption]
+        if results is None or hints.learnt:
+            with self.store.lock:
+                if assumption in self.variants and self.variants[assumption].plan is plan:
+                    del self.variants[assumption]
+                hints.learnt, self._by_layout = False, {}
+        return self(values) if results is None else results
+
+    def stage(self, assumption: Assumption, hints: Hints | None = None) -> Trace:
         def record(block: Block) -> list[Tensor]:
             batch: Dim | None = None
             for dtype, sizes in assumption:
@@ -166,7 +190,7 @@ class Entry:
                 batch = param.shape[0] if sizes and sizes[0] is _BATCH else batch
             return self._evaluate(*block.params)
 
-        return pipeline.stage(self.store, record, rewrite=self.options.rewrite)
+        return pipeline.stage(self.store, record, rewrite=self.options.rewrite, hints=hints)
 
     def _uncompiled(self, uses_state: bool) -> Variant:
         def run(*arrays: Array) -> list[Array]:

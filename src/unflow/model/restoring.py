@@ -11,12 +11,14 @@ from google.protobuf.message import DecodeError
 from unflow import dtypes
 from unflow.compiler import pipeline
 from unflow.compiler.evaluator import Evaluator, Schedule
+from unflow.core import prims as p
 from unflow.core.tracing import eagerly
 from unflow.core.values import Block, Tensor
 from unflow.dtypes import Array
 from unflow.errors import FileError, Origin, UnsupportedError
 from unflow.formats import ModelFiles
 from unflow.graph.nodes import Graph, Port, parse_port
+from unflow.graph.pruning import reached
 from unflow.graph.signature_defs import INIT_SIGNATURE
 from unflow.model.object_graph import restore_captured_variables
 from unflow.proto import AssetFileDef, MetaGraphDef
@@ -49,7 +51,24 @@ def restore(
             meta_graph, graph, evaluator, checkpoint, lambda key: read(own_prefix, key, "")
         )
         evaluator.store.restoring = None
-    return blockers | _run(graph, evaluator, _initialisers(files), feeds)
+    blockers |= _run(graph, evaluator, _initialisers(files), feeds)
+    if checkpoint is None and files.kind == "saved_model" and saver.restore_op_name:
+        _refuse_missing_variables(files, graph, evaluator)
+    return blockers
+
+
+def _refuse_missing_variables(files: ModelFiles, graph: Graph, evaluator: Evaluator) -> None:
+    """A SavedModel needs no checkpoint unless its outputs rest on variables."""
+    signatures = [each for name, each in files.meta_graph.signature_def.items() if name != INIT_SIGNATURE]
+    ports = [parse_port(info.name) for each in signatures for info in each.outputs.values() if info.name]
+    for node in reached(graph, [port for port in ports if port.node in graph], []):
+        if node.op in ("Variable", "VariableV2", "VarHandleOp"):
+            [handle] = evaluator.apply(node, []).flat
+            if p.variable_in(getattr(handle, "handle", handle)).value is None:
+                index = files.folder / "variables" / "variables.index"
+                raise FileError(
+                    f"{index} is missing, and the model needs the variable {node.name!r}", code="NOT_FOUND"
+                )
 
 
 def _run(

@@ -11,7 +11,7 @@ from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, boxed, int64, is_float
-from unflow.errors import Error, FileError, InputError
+from unflow.errors import Error, FileError, InputError, UnsupportedError
 from unflow.formats import resolve_inside
 from unflow.ops.registry import ShapeAttr, Site, Static, op
 from unflow.signatures import format_shape
@@ -19,6 +19,8 @@ from unflow.signatures import format_shape
 
 @op("Const", "HostConst")
 def Const(*, value: Array) -> Tensor:
+    if value.dtype.hasobject and value.size and not isinstance(value.flat[0], bytes):
+        raise UnsupportedError("a constant variant or resource cannot be read")
     return value
 
 

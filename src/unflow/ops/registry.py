@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import unflow.ops
@@ -76,6 +76,7 @@ class Op:
         return self._annotation("return") == "Ref"
 
 
+_MOST_USED = "basic variables control nn products hashing tables examples strings crosses numerals regex"
 OPS: dict[str, Op] = {}
 CUSTOM_OPS: dict[str, Op] = {}
 """Users' own, which come before ours."""
@@ -106,11 +107,24 @@ def op(*names: Any, outputs: str = "", ignore: str = "", effect: bool = False) -
 
 
 def find(name: str) -> Op | None:
-    return CUSTOM_OPS.get(name) or all_ops().get(name)
+    """Modules are imported until one has the op, the most used first."""
+    for module in _modules() if name not in OPS and name not in CUSTOM_OPS else ():
+        importlib.import_module(module)
+        if name in OPS:
+            break
+    return CUSTOM_OPS.get(name) or OPS.get(name)
+
+
+def all_ops() -> dict[str, Op]:
+    find("")
+    return OPS
+
+
+def _modules() -> Iterator[str]:
+    yield from (f"unflow.ops.{name}" for name in _MOST_USED.split())
+    yield from _all_modules()
 
 
 @functools.cache
-def all_ops() -> dict[str, Op]:
-    for module in pkgutil.walk_packages(unflow.ops.__path__, "unflow.ops."):
-        importlib.import_module(module.name)
-    return OPS
+def _all_modules() -> list[str]:
+    return [module.name for module in pkgutil.walk_packages(unflow.ops.__path__, "unflow.ops.")]

@@ -132,7 +132,7 @@ def bounds_as_clip(primitive: Primitive, x: Tensor, y: Tensor) -> Tensor | None:
             return p.clip(source.operands[0], low=0.0, high=float(limit))
         if source := made_by(value, p.minimum if primitive is p.maximum else p.maximum):
             inner, other = source.operands
-            first = uniform(other) if is_constant(other) and stretches_nothing(inner, other) else None
+            first: Any = uniform(other) if is_constant(other) and stretches_nothing(inner, other) else None
             low, high = (limit, first) if primitive is p.maximum else (first, limit)
             if first is not None and low <= high:
                 return p.clip(inner, low=float(low), high=float(high))

@@ -23,7 +23,7 @@ class Place(NamedTuple):
     whole: Staged
     axis: int | None
     position: int
-    count: int
+    total: int
 
 
 def place_of(x: Tensor) -> Place | None:
@@ -53,7 +53,7 @@ def joined(columns: Sequence[Tensor]) -> Tensor:
     for _, group in itertools.groupby(placed, lambda pair: pair[1] and (pair[1].whole.serial, pair[1].axis)):
         run = list(group)
         place, positions = run[0][1], [each.position for _, each in run if each]
-        complete = place is not None and positions == list(range(place.count))
+        complete = place is not None and positions == list(range(place.total))
         if place is None or (not complete and (place.axis is None or len(run) == 1)):
             pieces += [unreshaped(x) for x, _ in run]
         else:

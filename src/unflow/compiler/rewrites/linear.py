@@ -24,6 +24,7 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Apply, Tensor
 from unflow.dtypes import Array
 
+_BLOCK = 16
 LINEAR = (p.affine, p.conv, layer_norm)
 """Each takes an input, weights whose last axis is the result's, and a bias."""
 
@@ -91,7 +92,10 @@ def scaled(w: Array, factors: Array) -> Array:
         return w * factors
     perm = (w.ndim - 1, w.ndim - 2, *range(w.ndim - 2))
     result = np.empty([w.shape[axis] for axis in perm], w.dtype).transpose(np.argsort(perm))
-    return np.multiply(w, factors, out=result)
+    for start in range(0, w.shape[-2], _BLOCK):  # Transposed whole, it would not stay in the cache.
+        rows = (..., slice(start, start + _BLOCK), slice(None))
+        np.multiply(w[rows], factors, out=result[rows])
+    return result
 
 
 @rewrite(p.add, p.multiply, p.divide, named=True)

@@ -66,7 +66,7 @@ class _Steps:
         self.last: dict[Staged, Tensor] = {}
         self.masked: dict[tuple[Mask, Staged], tuple[Tensor, Tensor]] = {}
         """For a masked cell's output: its sequence with zeros in skipped steps, and without those steps."""
-        self.checks: list[Callable[[], None]] = []
+        self.checks: list[Callable[[], object]] = []
         """Made only once it is certain that the loop goes."""
         self.count = larger(self._bound(self.test.results[0]), 0)
 

@@ -54,7 +54,7 @@ def polynomial(x: Tensor, atoms: Sequence[Tensor], depth: int = _DEEPEST) -> Pol
     if any(atom is x for atom in atoms):
         return {tuple(int(atom is x) for atom in atoms): np.ones(())}
     source = made_by(x, *ARITHMETIC) if depth else None
-    return source and expand(source.primitive, source.operands, atoms, depth)
+    return expand(source.primitive, source.operands, atoms, depth) if source else None
 
 
 def multiple_of(found: Polynomial | None, wanted: dict[tuple[int, ...], float]) -> Any:

@@ -146,7 +146,7 @@ def first_column(indices: Tensor) -> Tensor | None:
 
 def fills_rows_evenly(indices: Tensor, count: Dim) -> bool:
     """Whether the rows run from 0 to `count`, each equally often."""
-    rows = first_column(indices)
+    rows: Tensor = first_column(indices)
     if (
         (tiled := made_by(rows, p.broadcast_p))
         and same(rows.shape[0], count)

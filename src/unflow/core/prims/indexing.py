@@ -138,7 +138,8 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     used = sum(item is not None and item is not Ellipsis for item in items)
     if used > x.ndim:
         raise Error(f"too many indices for a tensor of rank {x.ndim}")
-    axis, rank, new_axes = 0, x.ndim, []
+    axis, rank = 0, x.ndim
+    new_axes: list[int] = []
     for item in items:
         if item is Ellipsis:
             axis += rank - used

@@ -1,0 +1,78 @@
+"""A model as one value: its graph and the present contents of its variables and tables.
+
+No file is read on either side. Compiled plans stay behind, and are made again on the first call.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unflow.compiler.plan import Options
+from unflow.cpus import available_cpus
+from unflow.dtypes import Array, uint8
+from unflow.errors import UnsupportedError
+from unflow.formats import ModelFiles
+from unflow.graph.nodes import FunctionRef, Node
+from unflow.graph.signature_defs import INIT_SIGNATURE
+from unflow.model.api import Model
+from unflow.proto import AttrValue, MetaGraphDef
+
+_STORE = "store"
+
+
+def reduce(model: Model) -> tuple[Any, ...]:
+    store, library = model._evaluator.store, model._evaluator.library
+    meta_graph = MetaGraphDef(graph_def=library._graph, signature_def=model.signature_defs)
+    state, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    with store.lock:
+        graphs = {None: model._graph} | {key: function.graph for key, function in library._instances.items()}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, item: Any) -> Any:
+                if type(item) is Node:  # A resource without a shared name belongs to its node.
+                    return next(
+                        (key, item.name)
+                        for key, graph in graphs.items()
+                        if graph._nodes.get(item.name) is item
+                    )
+                return _STORE if item is store else None
+
+        try:
+            Pickler(state, 5, buffer_callback=buffers.append).dump((store.resources, model._blockers))
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise UnsupportedError(f"{model.path} holds state that cannot be pickled: {error}") from None
+        # Variables are replaced when written, but a table may change in place after the lock is released.
+        views = [np.frombuffer(buffer.raw(), uint8) for buffer in buffers]
+        arrays = [view.copy() if view.flags.writeable else view for view in views]
+    graph = meta_graph.SerializeToString(deterministic=True)
+    return rebuild, (graph, str(store.folder), str(model.path), model._options, state.getvalue(), arrays)
+
+
+def rebuild(
+    graph: bytes, folder: str, path: str, options: Options, state: bytes, arrays: list[Array]
+) -> Model:
+    meta_graph = MetaGraphDef.FromString(graph)
+    signature_defs = dict(MetaGraphDef(signature_def=meta_graph.signature_def).signature_def)
+    meta_graph.signature_def.pop(INIT_SIGNATURE, None)  # What it did is in the state.
+    files = ModelFiles(meta_graph, None, Path(folder), Path(path), "meta_graph")
+    model = Model(files, options._replace(threads=min(options.threads, available_cpus())))
+    store, library = model._evaluator.store, model._evaluator.library
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, identity: Any) -> Any:
+            if identity == _STORE:
+                return store
+            function, name = identity
+            if function is None:
+                return model._graph[name]
+            attrs = {attr: AttrValue.FromString(value) for attr, value in function[1:]}
+            return library.instantiate(FunctionRef(function[0], attrs)).graph[name]
+
+    store.resources, model._blockers = Unpickler(io.BytesIO(state), buffers=arrays).load()
+    model.signature_defs = signature_defs
+    return model
