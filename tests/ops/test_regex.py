@@ -31,7 +31,20 @@ def replacements(x, pattern, rewrites):
 @pytest.mark.parametrize(
     "patterns",
     [
-        [KERAS_PUNCTUATION, "[[:punct:]]", r"\s", r"\d", "a", r"\.", "[a-c1]", "[a-]", "[]a]", "[^a]", "[é]"],
+        [
+            KERAS_PUNCTUATION,
+            "[[:punct:]]",
+            r"\s",
+            r"\d",
+            "a",
+            r"\.",
+            "[a-c1]",
+            "[a-]",
+            "[]a]",
+            "[^a]",
+            r"[\daa]",
+            "[é]",
+        ],
         [
             r"\s+",
             "[ab]+",

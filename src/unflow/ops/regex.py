@@ -22,7 +22,7 @@ from unflow.ops.strings import string_tensor
 _ESCAPED = rb"\\[!-/:-@\[-`{-~]"
 _MEMBER = rb"(?:%s|[^\\\[\]\-\x80-\xff])" % _ESCAPED
 _RANGE = re.compile(rb"(\\[dsw]|\[:punct:\])|(%s)(?:-(%s))?" % (_MEMBER, _MEMBER))
-_CLASS = re.compile(rb"\[(?!\^)((?:%s)++)\]|\\[dsw]" % _RANGE.pattern)
+_CLASS = re.compile(rb"\[(?!\^)((?:%s)+)\]|\\[dsw]" % _RANGE.pattern)
 _LITERAL = re.compile(rb"%s|[\w !\"#%%&',/:;<=>@`~-]" % _ESCAPED)
 _NAMED_CLASSES = {
     rb"\d": ascii_sets.digits.encode(),
@@ -53,9 +53,9 @@ def class_members(pattern: bytes) -> bytes | None:
 
 def _simple_pattern(pattern: bytes) -> re.Pattern[bytes] | None:
     """A literal text, a class or a run of one, for Python's engine: quicker to call, and linear on these."""
-    if re.fullmatch(rb"(?:%s){1,64}+" % _LITERAL.pattern, pattern):
+    if re.fullmatch(rb"(?:%s){1,64}" % _LITERAL.pattern, pattern):
         return re.compile(pattern)
-    one, repeat = (pattern[:-1], b"++") if pattern.endswith(b"+") else (pattern, b"")
+    one, repeat = (pattern[:-1], b"+") if pattern.endswith(b"+") else (pattern, b"")
     if members := class_members(one):
         return re.compile(b"[%s]%s" % (re.escape(members), repeat))
     if one.startswith(b"[^") and (members := class_members(b"[" + one[2:])):
