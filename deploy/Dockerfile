@@ -6,7 +6,7 @@ ARG EXTRAS=""
 COPY pyproject.toml README.md LICENSE /build/
 COPY src /build/src
 RUN pip install --no-cache-dir "/build${EXTRAS}" && rm -r /build && mkdir /models
-COPY --chmod=755 deploy/entrypoint.sh /usr/local/bin/entrypoint.sh
+COPY deploy/entrypoint.sh /usr/local/bin/entrypoint.sh
 
 ENV MODEL_NAME=model MODEL_BASE_PATH=/models UNFLOW_HOST=0.0.0.0 NUMBA_CACHE_DIR=/tmp/numba
 USER 65532:65532

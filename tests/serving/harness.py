@@ -61,12 +61,15 @@ def tf_serving(*arguments, **options):
 
 
 class Server(contextlib.AbstractContextManager):
-    def __init__(self, *arguments, env=None, wait=True):
+    def __init__(self, *arguments, env=None, wait=True, program=None):
         self._folder = tempfile.TemporaryDirectory()
         self._output = Path(self._folder.name, "output")
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                command(*arguments), stdout=output, stderr=output, env=environment(**env or {})
+                [program, *arguments] if program else command(*arguments),
+                stdout=output,
+                stderr=output,
+                env=environment(**env or {}),
             )
         try:
             if wait:
@@ -78,7 +81,7 @@ class Server(contextlib.AbstractContextManager):
     def wait(self):
         until(lambda: "  curl" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
-        self.url, self.port = re.search(r"REST +(https?://127.0.0.1:(\d+))", self.log).groups()
+        self.url, self.port = re.search(r"REST +(https?://\S+:(\d+))", self.log).groups()
         self.port = int(self.port)
         self.grpc_address = re.search(r"gRPC +(\S+)", self.log)[1]
 

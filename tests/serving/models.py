@@ -113,6 +113,14 @@ def table(tf):
 
 
 @exported
+def dense(tf):
+    """A product with 128 MB of weights, which adds up x."""
+    x = tf.placeholder(tf.float32, [None, 4096])
+    y = tf.matmul(x, tf.Variable(tf.ones([4096, 8192])))
+    return {"serving_default": ({"x": x}, {"y": tf.reduce_max(y, 1)})}
+
+
+@exported
 def python_inside(tf):
     x = tf.placeholder(tf.float32, [None])
     return {"serving_default": ({"x": x}, {"y": tf.py_func(np.negative, [x], tf.float32, stateful=False)})}

@@ -8,6 +8,7 @@ from serving.harness import floats, grpc_request, lists
 PARAMETERS = {
     "full": "max_batch_size { value: 4 } batch_timeout_micros { value: 60000000 }",
     "timed": "max_batch_size { value: 4 } batch_timeout_micros { value: 1000 } allowed_batch_sizes: [2, 4]",
+    "short": "max_batch_size { value: 1 } max_enqueued_batches { value: 1 } num_batch_threads { value: 1 }",
     "split": "enable_large_batch_splitting { value: true } max_execution_batch_size { value: 2 }",
 }
 
@@ -63,6 +64,12 @@ def test_a_runaway_loop_fails_only_its_own_request(batched):
 
     endless, finite = together(collatz, [[0, 0], [6, 6]])
     assert endless[0] == "DEADLINE_EXCEEDED" and lists(finite) == {"turns": [8, 8]}
+
+
+def test_a_full_batch_queue_refuses(batched):
+    request = grpc_request("short", {"ids": np.int32([0])}, "collatz")
+    codes = [code for code, _ in together(lambda _: batched.grpc("Predict", request, timeout=1.5), range(3))]
+    assert sorted(codes) == ["DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"]
 
 
 def test_outputs_without_a_row_for_each_input_are_not_shared(batched):

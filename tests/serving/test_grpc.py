@@ -61,6 +61,11 @@ def test_too_few_values_repeat_the_last_and_surplus_ones_are_dropped(server, giv
     assert lists(server.grpc("Predict", request)) == {"y": meant}
 
 
+def test_one_value_fills_a_large_tensor(server):
+    request = grpc_request("toolbox", {"matrix": tensor("DT_FLOAT", 5000, 2, float_val=[1])}, "product")
+    assert lists(server.grpc("Predict", request)) == {"y": [[11]] * 5000}
+
+
 def test_tensor_content_wins_over_typed_values(server):
     both = tensor("DT_FLOAT", 1, float_val=[1], tensor_content=floats(5).tobytes())
     assert lists(server.grpc("Predict", grpc_request("echo", {"x": both}, "float32"))) == {"y": [5]}

@@ -86,18 +86,28 @@ def test_dead_workers_are_replaced_with_the_same_answers_state_and_counts(server
     assert server.metric(OK_COUNT) == counted + 2
 
 
-def test_weights_are_in_memory_once(server):
-    def megabytes():
-        texts = [
-            Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in {server.process.pid, *server.workers()}
-        ]
-        return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) / 1000
+def megabytes(pids):
+    texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) / 1000
 
-    before = megabytes()
+
+def test_embeddings_are_in_memory_once(server):
+    pids = {server.process.pid, *server.workers()}
+    before = megabytes(pids)
     assert server.reload(models.config(table=models.table())).status.error_code == 0
     ids = np.arange(0, models.TABLE_ROWS, 16, dtype=np.int32)  # One in every page.
     assert on_each_worker(server, lambda: server.eas("table", {"ids": ids})) == [{"y": ids.tolist()}] * 2
-    assert megabytes() - before < 1.5 * 128
+    assert megabytes(pids) - before < 1.5 * 128
+
+
+def test_no_worker_has_a_copy_of_large_dense_weights(server):
+    server.reload(models.config())
+    before = megabytes(server.workers())
+    assert server.reload(models.config(dense=models.dense())).status.error_code == 0
+    x = {"x": np.ones((1, 4096), np.float32)}
+    assert on_each_worker(server, lambda: server.eas("dense", x)) == [{"y": [4096]}] * 2
+    assert megabytes(server.workers()) - before < 0.5 * 128
+    assert server.rest("dense/metadata")[0] == 200
 
 
 def test_workers_and_their_files_do_not_outlive_the_supervisor(tmp_path):

@@ -55,6 +55,11 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add_plugin(group)
 
 
+def check_platform() -> None:
+    if os.name != "posix":
+        raise Error("the server needs Linux or macOS; on Windows, run it in WSL or a container")
+
+
 def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "host": arguments.host.strip("[]") or "127.0.0.1",

@@ -35,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    options.check_platform()
     from unflow import example
     from unflow.serving import config_files, server
     from unflow.serving.settings import Batching, ModelConfig, Settings, Tls
 
-    _check(arguments)
     models: tuple[ModelConfig, ...] = ()
     if not arguments.config:
         path = config_files.absolute(
@@ -51,13 +52,14 @@ def run(arguments: argparse.Namespace) -> None:
         files = (arguments.tls_cert, arguments.tls_key or arguments.tls_cert)
         client_ca = arguments.tls_client_ca and options.read_text(arguments.tls_client_ca)
         tls = Tls(options.read_text(files[0]), options.read_text(files[1]), client_ca)
+    rows = arguments.max_batch
     settings = Settings(
         models=models,
         config_file=arguments.config,
         config_poll=1,
         tags=arguments.tags,
         eas_warm_up_file=arguments.warm_up,
-        batching=arguments.max_batch and Batching(arguments.max_batch, arguments.batch_wait or 0),
+        batching=rows and Batching(rows, arguments.batch_wait or 0, max(10, 128 // rows)),
         http_port=arguments.http_port,
         grpc_port=arguments.grpc_port,
         http_tls=tls,

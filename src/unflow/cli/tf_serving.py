@@ -73,6 +73,7 @@ _IGNORED: dict[str, Any] = {
     "enable_profiler": _boolean,
     "enable_grpc_healthcheck_service": _boolean,
 }
+_A_DAY = 86_400
 _MISSED_IF_IGNORED = ("platform_config_file", "tensorflow_session_config_file", "prefer_tflite_model")
 
 
@@ -96,6 +97,7 @@ def run(flags: argparse.Namespace) -> None:
         print(f"TensorFlow ModelServer: {version('unflow')} (unflow)\nTensorFlow Library: none")
         return
     _check(flags)
+    options.check_platform()
     from unflow.serving import config_files, server
     from unflow.serving.settings import Batching, ModelConfig, Settings
 
@@ -136,9 +138,6 @@ def run(flags: argparse.Namespace) -> None:
         **options.server_settings(flags),
     )
     server.serve(settings)
-
-
-_A_DAY = 86_400
 
 
 def _check(flags: argparse.Namespace) -> None:

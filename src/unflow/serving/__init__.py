@@ -1,8 +1,13 @@
 """The model server: PAI-EAS, and TensorFlow Serving's REST and gRPC, on one core.
 
-server       starts and stops everything below
-lifecycle    decides which versions should be loaded, from `storage` and the config
-catalog      holds the loaded versions (`servable`); `supervisor` keeps one in each `worker`
-core         admits a request and runs it, by `scheduler` and `batching`
-front_ends   `eas`, `rest` and `grpc_api`, which turn bytes into `calls` and back
+A request goes down this list:
+
+    front_ends             the event loop, with `web` (HTTP) and `access` (token, TLS)
+    eas, rest, grpc_api    one protocol each: its routes and its status codes
+    core                   admits it, and runs it by `scheduler` and `batching`
+    calls, json_calls      decode it and encode its reply, by `proto_tensors` and `json_tensors`
+    catalog, servable      the loaded versions, and one of them
+
+`server` starts all this. `lifecycle` gives each model a `watcher`, which loads versions from `storage`
+into the catalog or, through the `supervisor`, into that of each `worker`.
 """

@@ -1,7 +1,7 @@
 """Joins requests along their first axis and runs them as one.
 
-Only requests of the same shape are joined, and a batch that fails is run again request by request, so an
-answer never depends on its neighbours. What cannot be joined runs alone.
+Only requests of the same shape are joined, so no row is padded to fit another. A batch that fails is run
+again request by request, and what cannot be joined runs alone.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ from unflow.serving.calls import Call
 from unflow.serving.scheduler import Lane, too_late
 from unflow.serving.servable import Servable, Tensors
 from unflow.serving.settings import Batching
+
+_MAX_PIECES = 1000
 
 
 @dataclass(slots=True)
@@ -60,7 +62,7 @@ class Batcher:
     async def run(self, api: str, call: Call[Any], expiry: float) -> Tensors:
         sizes = {array.shape[0] if array.ndim else 0 for array in call.inputs.values()}
         rows, limit = sizes.pop() if len(sizes) == 1 else 0, self._config.max_rows
-        if rows and (rows <= limit or self._config.split) and self._can_join(call):
+        if 0 < rows <= limit * (_MAX_PIECES if self._config.split else 1) and self._can_join(call, rows):
             pieces = [
                 self._join(api, call, start, min(limit, rows - start), expiry)
                 for start in range(0, rows, limit)
@@ -79,14 +81,17 @@ class Batcher:
         alone = partial(self._run_alone, api, call, rows)
         return await self._lane.run(alone, expiry)
 
-    def _can_join(self, call: Call[Any]) -> bool:
-        if len(self._waiting) >= self._config.max_waiting_batches + self._free_threads:
-            batch = self._open.get(_key(call))
-            if batch is None and self._free_threads:
-                return False  # Many shapes are waiting for their time, but the model is not busy.
-            if batch is None:
-                raise Error("the model's batch queue is full; try again later", code="RESOURCE_EXHAUSTED")
-        return (call.signature, call.outputs) not in self._unjoinable
+    def _can_join(self, call: Call[Any], rows: int) -> bool:
+        if (call.signature, call.outputs) in self._unjoinable:
+            return False
+        if len(self._waiting) < self._config.max_waiting_batches:
+            return True
+        batch = self._open.get(_key(call))
+        if batch and batch.rows + rows <= self._config.max_rows:
+            return True
+        if self._free_threads:  # Many shapes are waiting for their time, but the model is not busy.
+            return False
+        raise Error("the model's batch queue is full; try again later", code="RESOURCE_EXHAUSTED")
 
     def _join(
         self, api: str, call: Call[Any], start: int, rows: int, expiry: float

@@ -3,13 +3,10 @@
 import contextlib
 import ctypes
 import gc
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
-
-import numpy as np
 
 import unflow
 from unflow.dtypes import Array
@@ -19,7 +16,6 @@ from unflow.serving.settings import Settings
 from unflow.serving.warm_up import warm_up
 
 _UNLOAD_PATIENCE = 30
-_MAX_SAMPLE_VALUES = 200
 
 
 class NotServed(Error):
@@ -75,13 +71,14 @@ class Catalog:
         self._routes: dict[str, dict[int | str | None, Servable | int]] = {}
 
     def load(self, source: Source) -> object:
-        self.add(self.open(source))
+        self.add(self.open(source, self.settings.op_threads))
         release_memory()
         return None
 
-    def open(self, source: Source, allocate: Callable[[str, Array], Array] | None = None) -> Servable:
+    def open(
+        self, source: Source, threads: int | None, allocate: Callable[[str, Array], Array] | None = None
+    ) -> Servable:
         settings = self.settings
-        threads = settings.op_threads or (settings.cores if settings.workers > 1 else None)
         model = unflow.load(source.path, tags=settings.tags, threads=threads, allocate=allocate)
         servable = Servable(source, model, settings)
         servable.compile()
@@ -99,7 +96,6 @@ class Catalog:
         while servable and servable.requests and time.monotonic() < limit:
             time.sleep(0.01)
         del servable
-        gc.collect()
         release_memory()
 
     def route(self, routes: Routes) -> None:
@@ -142,20 +138,11 @@ class Catalog:
         return found
 
     def sample(self, name: str) -> dict[str, Any] | None:
-        servable = self.find(name)
-        inputs = servable.sample
-        if not inputs or sum(math.prod(array.shape) for array in inputs.values()) > _MAX_SAMPLE_VALUES:
-            return None
-        if any(array.dtype.kind not in "biufO" for array in inputs.values()):
-            return None
-        values = {
-            key: (np.full(array.shape, "") if array.dtype.hasobject else array).tolist()
-            for key, array in sorted(inputs.items())
-        }
-        return {"signature_name": servable.default_signature, "inputs": values}
+        return self.find(name).sample_request()
 
 
 def release_memory() -> None:
-    """glibc keeps what a load or an old version freed, unless it is asked."""
+    """A model is full of cycles; and glibc keeps what has been freed, unless it is asked."""
+    gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

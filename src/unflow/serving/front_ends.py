@@ -31,7 +31,6 @@ def _application(core: Core) -> Any:
         scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]
     ) -> None:
         path, request = scope["path"], web.Request(core, scope, receive)
-        scope[web.TASK] = asyncio.current_task()
         try:
             if path.startswith(eas.PREFIX):
                 status, headers, body = await eas.handle(core, request)
@@ -43,7 +42,6 @@ def _application(core: Core) -> Any:
             status, headers, body = rest.STATUS["CANCELLED"], web.TEXT, b""
         finally:
             core.free_bytes += request.held
-            del scope[web.TASK]
         length = (b"content-length", b"%d" % len(body))
         await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
         await send({"type": "http.response.body", "body": body})

@@ -194,6 +194,7 @@ class Server:
         settings, methods = core.settings, _Methods(core)
         options = {
             "grpc.max_receive_message_length": min(settings.max_request_bytes, 2**31 - 1),
+            "grpc.enable_channelz": 0,
             "grpc.so_reuseport": int(settings.workers > 1),
             "grpc.server_handshake_timeout_ms": int(settings.client_timeout * 1000),
             # gRPC starts to cancel calls when 1,000 have arrived and not been looked at.

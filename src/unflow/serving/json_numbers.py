@@ -51,7 +51,7 @@ def _digits(text: Bytes, index: int, number: int) -> tuple[int, int, int]:
     """Append digits to a number while it has room. Returns their end, the number and how many fitted."""
     first = index
     while number < 10**10 and index + 8 <= len(text):  # Eight at once, as the bytes of one integer.
-        word = 0
+        word: Any = 0
         for place in range(8):
             word |= np.int64(text[np.uint64(index + place)]) << 8 * place
         word ^= 0x3030303030303030

@@ -156,14 +156,15 @@ def dump(array: Array, as_b64: bool = False) -> bytes:
         )
     if array.size == 0:
         return orjson.dumps(array.tolist())
-    return _nest(_texts(array, as_b64), array.shape)[0].encode()
+    return (_template(array.shape) % tuple(_texts(array, as_b64))).encode()
 
 
 def dump_rows(array: Array, as_b64: bool = False) -> list[bytes]:
     """The JSON of each item along the first axis."""
     if array.size == 0 or (array.size > _FEW * len(array) and not array.dtype.hasobject):
         return [dump(row, as_b64) for row in array]
-    return list(map(str.encode, _nest(_texts(array, as_b64), array.shape[1:])))
+    rows = zip(*[iter(_texts(array, as_b64))] * (array.size // len(array)))
+    return list(map(str.encode, map(_template(array.shape[1:]).__mod__, rows)))
 
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
@@ -174,14 +175,17 @@ def _is_plain(array: Array) -> bool:
     return array.dtype in (dtypes.float32, dtypes.float64) and bool(np.isfinite(array).all())
 
 
-def _nest(texts: list[str], shape: tuple[int, ...]) -> list[str]:
+def _template(shape: tuple[int, ...]) -> str:
+    text = "%s"
     for size in reversed(shape):
-        texts = [f"[{', '.join(texts[start : start + size])}]" for start in range(0, len(texts), size)]
-    return texts
+        text = f"[{', '.join([text] * size)}]"
+    return text
 
 
 def _texts(array: Array, as_b64: bool) -> list[str]:
     flat = array.ravel()
+    if flat.dtype is dtypes.float32:
+        return list(map(float_text, flat.tolist()))
     if flat.dtype.hasobject:
         return [_string_text(item, as_b64) for item in flat.tolist()]
     if flat.dtype.kind in "biu":
@@ -190,7 +194,7 @@ def _texts(array: Array, as_b64: bool) -> list[str]:
         return list(map(_double_text, flat.tolist()))
     if not dtypes.is_float(flat.dtype):
         raise InputError(f"JSON cannot hold {flat.dtype}")
-    return list(map(float_text, flat.astype(dtypes.float32, copy=False).tolist()))
+    return list(map(float_text, flat.astype(dtypes.float32).tolist()))
 
 
 def _string_text(item: bytes, as_b64: bool) -> str:

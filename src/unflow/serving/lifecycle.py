@@ -8,8 +8,8 @@ from unflow.errors import Error
 from unflow.serving import config_files
 from unflow.serving.catalog import Host
 from unflow.serving.logs import log
-from unflow.serving.scratch import Scratch
 from unflow.serving.settings import ModelConfig, Settings
+from unflow.serving.storage import Scratch
 from unflow.serving.watcher import Watcher
 
 

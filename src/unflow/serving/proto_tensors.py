@@ -21,7 +21,7 @@ from unflow.proto.request_views import NamedTensor
 from unflow.serving.servable import Tensors
 from unflow.signatures import Signature, TensorSpec
 
-_FIELDS = {
+_FIELDS: dict[int, str] = {
     proto.DT_FLOAT: "float_val",
     proto.DT_DOUBLE: "double_val",
     proto.DT_INT32: "int_val",

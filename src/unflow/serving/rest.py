@@ -60,7 +60,8 @@ async def handle(core: Core, request: web.Request) -> web.Reply:
         return 200 if re.search(b"https?://", request.header(b"origin")) else 400, headers, b""
     api = name = ""
     try:
-        request.check_token()
+        if settings.token:
+            request.check_token()
         api, name, choice = _route(scope["method"], scope["raw_path"])
         if method := _METHODS.get(api):
             body = await request.read(name, choice)

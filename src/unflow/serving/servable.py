@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from unflow import deadlines, dtypes, formats
 from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, FileError, InputError
@@ -26,6 +28,7 @@ Predict: TypeAlias = Callable[[Mapping[str, Array], str, Sequence[str] | None], 
 DEFAULT_SIGNATURE = "serving_default"
 _REHEARSAL_SECONDS = 0.2
 _MAX_REHEARSAL_VALUES = 1 << 24
+_MAX_SAMPLE_VALUES = 200
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,19 @@ class Servable:
             else:
                 if name == self.default_signature:
                     self.sample = inputs
+
+    def sample_request(self) -> dict[str, Any] | None:
+        """The sample as a REST request, if it is short."""
+        inputs = self.sample
+        if not inputs or sum(array.size for array in inputs.values()) > _MAX_SAMPLE_VALUES:
+            return None
+        if any(array.dtype.kind not in "biufO" for array in inputs.values()):
+            return None
+        values = {
+            key: (np.full(array.shape, "") if array.dtype.hasobject else array).tolist()
+            for key, array in sorted(inputs.items())
+        }
+        return {"signature_name": self.default_signature, "inputs": values}
 
     def _run_briefly(self, inputs: Tensors, signature: str) -> None:
         with deadlines.deadline(_REHEARSAL_SECONDS):

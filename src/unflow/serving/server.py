@@ -15,8 +15,8 @@ from unflow.serving.front_ends import Ports
 from unflow.serving.lifecycle import Lifecycle
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
-from unflow.serving.scratch import Scratch
 from unflow.serving.settings import ModelConfig, Settings
+from unflow.serving.storage import Scratch
 from unflow.serving.supervisor import Supervisor
 
 

@@ -1,8 +1,10 @@
-"""Where versions come from: a local folder, or a bucket."""
+"""Where versions come from, a local folder or a bucket, and where they are copied to."""
 
 import contextlib
 import os
 import shutil
+import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -13,6 +15,27 @@ from unflow.errors import Error, FileError
 _GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
 _SAVED_MODELS = {"saved_model.pb", "saved_model.pbtxt"}
 _SCHEMES = ("s3", "gs", "oss")
+
+
+class Scratch:
+    """A private temporary folder, made on first use: one worker with local models needs no writable disk."""
+
+    def __init__(self) -> None:
+        self._folder: str | None = None
+        self._lock = threading.Lock()
+
+    def folder(self) -> str:
+        with self._lock:
+            if self._folder is None:
+                try:
+                    self._folder = tempfile.mkdtemp(prefix="unflow-")
+                except OSError as error:
+                    raise FileError(f"set TMPDIR to a writable folder: {error}", code="UNKNOWN") from None
+            return self._folder
+
+    def remove(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class Storage(Protocol):

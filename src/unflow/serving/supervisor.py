@@ -9,13 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unflow import deadlines
-from unflow.dtypes import Array
 from unflow.errors import Error
-from unflow.serving import metrics, rpc, worker
+from unflow.serving import metrics, rpc, sharing, worker
 from unflow.serving.catalog import Catalog, Routes, Statuses
 from unflow.serving.front_ends import Ports
 from unflow.serving.logs import log
@@ -56,13 +55,15 @@ class _Process:
             self.child.kill()
             return None
 
-    def load(self, source: Source) -> bool:
+    def load(self, source: Source, description: sharing.Description | None) -> bool:
+        """Returns False if the supervisor has to load the version, and then describe it."""
         try:
-            stateful = self.remote.call("load", source)
+            done = self.remote.call(*(("link", source, description) if description else ("load", source)))
         except rpc.Gone:
             raise rpc.Gone("a worker ended while it was loading this version") from None
-        self.loaded.add(source)
-        return stateful
+        if done:
+            self.loaded.add(source)
+        return done
 
     def unload(self, source: Source) -> None:
         self.loaded.discard(source)
@@ -71,12 +72,12 @@ class _Process:
 
 
 class Supervisor:
-    """The host of versions when there are several workers, and the one home of models with state."""
+    """The host of versions when there are several workers, and the home of those that they do not copy."""
 
     def __init__(self, settings: Settings, folder: str, ports: Ports) -> None:
         self._settings, self._folder, self._ports = settings, folder, ports
         self.reload: Callable[[tuple[ModelConfig, ...]], None]
-        self._with_state = Catalog(settings)
+        self._own = Catalog(settings)
         self._lock = threading.Condition()
         self._members: list[_Process] = []
         self._started: list[_Process] = []
@@ -181,7 +182,7 @@ class Supervisor:
                 process.unload(source)
             for source in missing:
                 try:
-                    process.load(source)
+                    process.load(source, self._describe(source))
                 except Error:
                     if source in self._sources:
                         raise
@@ -196,11 +197,18 @@ class Supervisor:
                     if behind is None:
                         self._sources.add(source)
                         return
-                if behind.load(source) and source not in self._with_state.servables:
-                    self._with_state.load(source)
+                if not behind.load(source, self._describe(source)):
+                    shutil.rmtree(sharing.weights_folder(self._folder, source), ignore_errors=True)
+                    self._own.load(source)
         except Exception:
             self.unload(source)
             raise
+
+    def _describe(self, source: Source) -> sharing.Description | None:
+        if servable := self._own.servables.get(source):
+            model = servable.model
+            return sharing.Description(model.signatures, model.signature_defs, model.stateful)
+        return None
 
     def unload(self, source: Source) -> None:
         with self._lock:
@@ -208,9 +216,9 @@ class Supervisor:
             members = [member for member in self._members if source in member.loaded]
         for member in members:
             member.unload(source)
-        if source in self._with_state.servables:
-            self._with_state.unload(source)
-        shutil.rmtree(worker.weights_folder(self._folder, source), ignore_errors=True)
+        if source in self._own.servables:
+            self._own.unload(source)
+        shutil.rmtree(sharing.weights_folder(self._folder, source), ignore_errors=True)
 
     def route(self, routes: Routes) -> None:
         with self._lock:
@@ -225,6 +233,9 @@ class Supervisor:
                 member.tell("announce", statuses, ready)
 
     def sample(self, name: str) -> dict[str, Any] | None:
+        versions = self._routes[name].versions
+        if servable := self._own.servables.get(versions[max(versions)]):
+            return servable.sample_request()
         return next((member.tell("sample", name) for member in self._members), None)
 
     def _collect(self, process: _Process) -> None:
@@ -241,16 +252,9 @@ class Supervisor:
             counts = [member.counts for member in self._members]
             return metrics.merge([metrics.snapshot(), self._past_counts, *counts])
 
-    def predict(
-        self,
-        source: Source,
-        inputs: Mapping[str, Array],
-        signature: str,
-        outputs: Sequence[str] | None,
-        expiry: float | None,
-    ) -> dict[str, Any]:
-        servable = self._with_state.servables.get(source)
+    def call_model(self, source: Source, expiry: float | None, method: str, arguments: Sequence[Any]) -> Any:
+        servable = self._own.servables.get(source)
         if servable is None:
             raise Error(f"{source} has been unloaded", code="UNAVAILABLE")
         deadlines.expiry.set(expiry)
-        return servable.predict(inputs, signature, outputs)
+        return getattr(servable.model, method)(*arguments)

@@ -14,10 +14,9 @@ from unflow.errors import Error, FileError
 from unflow.serving import metrics
 from unflow.serving.catalog import Host, Route, Status
 from unflow.serving.logs import as_error, log
-from unflow.serving.scratch import Scratch
 from unflow.serving.servable import Source
 from unflow.serving.settings import ModelConfig, Settings
-from unflow.serving.storage import Storage, open_storage
+from unflow.serving.storage import Scratch, Storage, open_storage
 
 _QUIET_SECONDS = 0.5
 _MAX_ENDED = 100
@@ -104,7 +103,11 @@ class Watcher:
                 break
             source = self.route.versions.get(version)
             if source is None or source.origin != found[version]:
-                source = self._try(storage, version, found[version])
+                try:
+                    source = self._try(storage, version, found[version])
+                except Error as error:  # The storage failed; what has been loaded must still be switched to.
+                    source = None
+                    self._complain(error)
             if source:
                 chosen[version] = source
         # What is serving stays until something else can take its place.

@@ -1,5 +1,6 @@
 """HTTP on uvicorn, with the limits that uvicorn lacks: on bodies, headers and slow clients."""
 
+import asyncio
 import contextlib
 import socket
 import time
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import cramjam
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from unflow.errors import Error
 from unflow.serving import access
@@ -22,10 +23,9 @@ Reply: TypeAlias = tuple[int, Headers, bytes]
 TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 JSON: Headers = ((b"content-type", b"application/json"),)
 
-TASK = "unflow.task"
-"""In a request's scope: the task to cancel if the client leaves, so that its place in the queue is free."""
 BACKLOG = 2048
 _MAX_HEAD_BYTES = 64 << 10
+_MAX_PIPELINED = 256
 _SMALL_BODY_DIGITS = 4
 _MIN_BYTES_PER_SECOND = 16 << 10
 _IDLE_SECONDS = 900  # Longer than load balancers keep an idle connection, so that they close it first.
@@ -88,8 +88,12 @@ class Request:
 
 
 class _Connection(HttpToolsProtocol):
-    """Leaves all time limits to `check_pace`, which costs a request nothing."""
+    """Leaves all time limits to `check_pace`, which costs a request nothing.
 
+    This builds on uvicorn's inner workings, so pyproject.toml pins its minor version.
+    """
+
+    _task: asyncio.Task[None] | None = None
     _head_bytes = 0
     _received = 0
     _unread = 0
@@ -106,16 +110,21 @@ class _Connection(HttpToolsProtocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("The request is not valid HTTP.")
             return
-        if self.cycle is None or self.cycle.scope is not self.scope:
+        if len(self.pipeline) > _MAX_PIPELINED:
+            self.transport.abort()
+        elif self.cycle is None or self.cycle.scope is not self.scope:
             # Data in which a head begins may be mostly the body before it, so count no more than half.
             self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.send_400_response("The request's headers are too large.")
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._task = self.loop.create_task(cycle.run_asgi(app))
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self.cycle and (task := self.cycle.scope.get(TASK)):
-            task.cancel()  # type: ignore[attr-defined]
+        if self._task:
+            self._task.cancel()  # Frees its place in the queue.
 
     def _should_upgrade(self) -> bool:
         return True  # So that uvicorn starts nothing for a request that offers to.

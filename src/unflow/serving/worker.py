@@ -1,6 +1,5 @@
 """One of several serving processes. The supervisor starts it, and tells it what to load."""
 
-import hashlib
 import os
 import pickle
 import shutil
@@ -8,25 +7,17 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from unflow import deadlines
-from unflow.dtypes import Array
 from unflow.errors import Error
-from unflow.serving import front_ends, metrics, process, rpc
+from unflow.serving import front_ends, metrics, process, rpc, sharing
 from unflow.serving.catalog import Catalog, release_memory
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
-from unflow.serving.servable import Source
+from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import ModelConfig, Settings
-
-_MIN_SHARED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -43,13 +34,7 @@ def supervisor_address(folder: str) -> str:
     return os.path.join(folder, "s")
 
 
-def weights_folder(folder: str, source: Source) -> Path:
-    return Path(folder, f"weights-{source.serial}")
-
-
 class Worker(Catalog):
-    """A catalog that shares its weights, and leaves models with state to the supervisor."""
-
     def __init__(self, orders: Orders) -> None:
         super().__init__(orders.settings)
         self._folder = orders.folder
@@ -58,20 +43,22 @@ class Worker(Catalog):
         self.failure: Error | None = None
 
     def load(self, source: Source) -> bool:
-        """Returns whether the model has state."""
-        servable = self.open(source, partial(_share, weights_folder(self._folder, source)))
-        if servable.model.stateful:
-            servable.predict = partial(self._forward, source)
-            self.servables[source] = servable
-        else:
+        """Returns False, and keeps nothing, if the version is one for the supervisor to run."""
+        allocate = partial(sharing.mapped, sharing.weights_folder(self._folder, source))
+        servable = self.open(source, self.settings.op_threads or self.settings.cores, allocate)
+        if keeps := not sharing.belongs_to_supervisor(servable):
             self.add(servable)
+        del servable
         release_memory()
-        return servable.model.stateful
+        return keeps
 
-    def _forward(
-        self, source: Source, inputs: Mapping[str, Array], signature: str, outputs: Sequence[str] | None
-    ) -> dict[str, Any]:
-        return self.supervisor.call("predict", source, inputs, signature, outputs, deadlines.expiry.get())
+    def link(self, source: Source, description: sharing.Description) -> bool:
+        """Serve a version that the supervisor runs."""
+        model: Any = sharing.DistantModel(self.supervisor, source, description)
+        self.servables[source] = servable = Servable(source, model, self.settings)
+        if description.stateful:
+            servable.batching = None
+        return True
 
     def open_ports(self) -> None:
         self.told_to_open.set()
@@ -87,22 +74,6 @@ class Worker(Catalog):
 
     def metrics(self) -> Snapshot:
         return self.supervisor.call("metrics")
-
-
-def _share(folder: Path, name: str, array: Array) -> Array:
-    """The weight, mapped from the file that the first worker to load it wrote."""
-    if array.nbytes < _MIN_SHARED_BYTES or array.dtype.hasobject:
-        return array
-    file = folder / hashlib.sha256(f"{name!r} {array.dtype} {array.shape}".encode()).hexdigest()
-    if not file.exists():
-        folder.mkdir(exist_ok=True)
-        partly = file.with_suffix(f".{os.getpid()}")
-        try:
-            array.tofile(partly)
-        except OSError as error:
-            raise Error(f"cannot write the shared weights; set TMPDIR: {error}", code="UNKNOWN") from None
-        partly.replace(file)
-    return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
 
 
 def _follow_supervisor(folder: str) -> None:

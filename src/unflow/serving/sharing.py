@@ -1,0 +1,97 @@
+"""How several workers serve a model without a copy of its weights or its state in each.
+
+Embeddings are read in place, so every worker maps the same file. But ONNX Runtime repacks the weights of
+products and convolutions into memory of its own. A model with many of those is run by the supervisor
+alone, as is one with state: it takes milliseconds a call and holds no interpreter lock meanwhile, so
+threads serve it as well as processes would.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unflow import deadlines, proto
+from unflow.dtypes import Array
+from unflow.errors import Error
+from unflow.serving import rpc
+from unflow.serving.servable import Servable, Source
+from unflow.serving.settings import MIB
+from unflow.signatures import Signatures, TensorSpec
+
+if TYPE_CHECKING:
+    from unflow.model import Model
+
+_MIN_MAPPED_BYTES = 256 << 10
+_MAX_COPIED_BYTES = 16 * MIB
+
+
+def weights_folder(folder: str, source: Source) -> Path:
+    return Path(folder, f"weights-{source.serial}")
+
+
+def mapped(folder: Path, name: str, array: Array) -> Array:
+    """The weight, from the file that the first worker to load it wrote."""
+    if array.nbytes < _MIN_MAPPED_BYTES or array.dtype.hasobject:
+        return array
+    file = folder / hashlib.sha256(f"{name!r} {array.dtype} {array.shape}".encode()).hexdigest()
+    if not file.exists():
+        folder.mkdir(exist_ok=True)
+        partly = file.with_suffix(f".{os.getpid()}")
+        try:
+            array.tofile(partly)
+        except OSError as error:
+            raise Error(f"cannot write the shared weights; set TMPDIR: {error}", code="UNKNOWN") from None
+        partly.replace(file)
+    return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
+
+
+def belongs_to_supervisor(servable: Servable) -> bool:
+    """For a compiled model."""
+    model = servable.model
+    if not model.signatures:  # Nothing is compiled yet. Only a frozen graph is sure to have no state.
+        return model.path.suffix not in (".pb", ".pbtxt") or model.path.stat().st_size > _MAX_COPIED_BYTES
+    return model.stateful or _repacked_bytes(model) > _MAX_COPIED_BYTES
+
+
+def _repacked_bytes(model: "Model") -> int:
+    from unflow.compiler.partition import Region
+
+    variants = [variant for each in model._predictors.values() for variant in each.entry.variants.values()]
+    steps = [step for each in variants if each.plan for steps in each.plan.steps.values() for step in steps]
+    heavy = [
+        apply for step in steps if isinstance(step, Region) for apply in step.applies if apply.primitive.heavy
+    ]
+    return sum(operand.nbytes for apply in heavy for operand in apply.operands if type(operand) is np.ndarray)
+
+
+@dataclass(frozen=True)
+class Description:
+    signatures: Signatures
+    signature_defs: Mapping[str, proto.SignatureDef]
+    stateful: bool
+
+
+class DistantModel:
+    """What a worker needs of a Model, for one that the supervisor runs."""
+
+    def __init__(self, supervisor: rpc.Remote, source: Source, description: Description) -> None:
+        self._supervisor, self._source = supervisor, source
+        self.signatures, self.signature_defs = description.signatures, description.signature_defs
+        self.stateful = description.stateful
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._supervisor.call("call_model", self._source, deadlines.expiry.get(), method, arguments)
+
+    def predict(self, inputs: Mapping[str, Array], signature: str, outputs: Sequence[str] | None) -> Any:
+        return self._call("predict", inputs, signature, outputs)
+
+    def run(self, fetches: Sequence[str], feeds: Mapping[str, Array]) -> Any:
+        return self._call("run", fetches, feeds)
+
+    def spec(self, tensor: str) -> TensorSpec:
+        return self._call("spec", tensor)
