@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check
+from tensorflow.python.framework import test_util
 
 raw = tf.raw_ops
 floats = st.sampled_from([np.float32, np.float64, np.complex64, np.complex128])
@@ -120,6 +121,30 @@ def test_complex_singular_vectors_have_tensorflows_phases(shape):
     check(tf.linalg.svd, normal(0, shape, np.complex128))
 
 
+def test_large_matrices_factor_as_small_ones_do():
+    check(lambda x: [tf.linalg.lu(x), tf.linalg.eigh(x)], normal(0, (2, 33, 33)))
+
+
+def test_the_names_of_early_graphs_mean_the_same():
+    def build(a):
+        test_util.set_producer_version(a.graph, 10)
+        definite, diagonal = tf.matmul(a, a, adjoint_b=True), raw.BatchMatrixDiagPart(input=a)
+        return (
+            [
+                op(input=definite)
+                for op in (raw.BatchCholesky, raw.BatchMatrixInverse, raw.BatchMatrixDeterminant)
+            ],
+            [op(matrix=a, rhs=a) for op in (raw.BatchMatrixSolve, raw.BatchMatrixTriangularSolve)],
+            [op(input=a) for op in (raw.BatchSvd, raw.BatchSelfAdjointEigV2, raw.MatrixExponential)],
+            [op(input=a) for op in (raw.SelfAdjointEig, raw.BatchSelfAdjointEig)],
+            raw.BatchMatrixSolveLs(matrix=a, rhs=a, l2_regularizer=0.1),
+            raw.BatchMatrixBandPart(input=a, num_lower=1, num_upper=0),
+            raw.BatchMatrixSetDiag(input=raw.BatchMatrixDiag(diagonal=diagonal), diagonal=-diagonal),
+        )
+
+    check(build, normal(0, (2, 3, 3)))
+
+
 def test_wide_singular_vectors_match_up_to_sign():
     check(lambda x: [abs(part) for part in tf.linalg.svd(x)], normal(0, (18, 20)))
 
@@ -180,6 +205,6 @@ def test_special_functions_of_two_numbers_match(function):
 
 
 def test_incomplete_beta_broadcasts_only_scalars():
-    a, x = np.meshgrid([-1, 0, 0.5, 3], [-1, 0, 0.3, 1, 2])
+    a, x = np.meshgrid([-1, 0.5, 3], [-1, 0, 0.3, 1, 2])
     check(tf.math.betainc, a, np.float64(2), x)
     check(tf.math.betainc, a, a[:1], x, fails=True)

@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check, load_graph
+from tensorflow.python.framework import test_util
 
 raw = tf.raw_ops
 seeds = st.integers(0, 2**16)
@@ -162,6 +163,22 @@ def test_batch_norm_and_bias_gradients_match(training, data_format):
         )
 
     check(build, *normal(0, (2, 2, 3, 4, 3)), *abs(normal(1, (3, 3))))
+
+
+@pytest.mark.parametrize("scale", [True, False])
+def test_the_gradient_of_the_first_batch_norm_matches(scale):
+    def build(x, dy, mean, variance, gamma):
+        test_util.set_producer_version(x.graph, 8)
+        options = {"variance_epsilon": 0.01, "scale_after_normalization": scale}
+        return raw.BatchNormWithGlobalNormalizationGrad(
+            t=x, m=mean, v=variance, gamma=gamma, backprop=dy, **options
+        )
+
+    check(build, *normal(0, (2, 2, 3, 4, 3)), *abs(normal(1, (3, 3))))
+
+
+def test_average_pooling_of_volumes_spreads_its_gradient():
+    check(lambda x: tf.gradients(tf.nn.avg_pool3d(x, 2, 2, "SAME") ** 2, x), normal(0, (1, 3, 4, 5, 2)))
 
 
 @pytest.mark.parametrize("mode", ["REFLECT", "SYMMETRIC"])

@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check
+from tensorflow.python.framework import test_util
 
 raw = tf.raw_ops
 seeds = st.integers(0, 2**16)
@@ -61,6 +62,15 @@ def test_quantizing_gives_the_same_integers(mode, seed, ends, dtype, axis, narro
 
     ends = (np.float32(end if axis < 0 else [end, 2 * end, 0]) for end in ends)
     check(build, values(seed), *ends, fails=... if mode == "MIN_FIRST" and axis > 0 else None)
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_the_first_quantize_and_dequantize_takes_its_range_from_attrs(given):
+    def build(x):
+        test_util.set_producer_version(x.graph, 21)
+        return raw.QuantizeAndDequantize(input=x, range_given=given, input_min=-1, input_max=2)
+
+    check(build, values(0))
 
 
 def quantized(x):

@@ -54,11 +54,11 @@ def test_beam_search_keeps_the_same_prefixes(seed, lengths, classes, width, path
         options = {"beam_width": width, "top_paths": paths, "merge_repeated": merge}
         return raw.CTCBeamSearchDecoder(inputs=x, sequence_length=n, **options)
 
-    check(build, *normals(seed, (7, len(lengths), classes), dtype=np.float64), lengths, fails=...)
+    check(build, *normals(seed, (7, len(lengths), classes)), lengths, fails=...)
 
 
 def test_a_narrow_beam_over_long_sequences_prunes_as_tensorflow_does():
-    [x] = normals(0, (40, 30, 6), dtype=np.float64)
+    [x] = normals(0, (40, 30, 6))
     check(lambda x, n: tf.nn.ctc_beam_search_decoder(x, n, 5, 3), x, np.full(30, 40, np.int32))
 
 

@@ -19,6 +19,8 @@ from unflow.ops.diagonals import require_matrices
 from unflow.ops.registry import op
 from unflow.ops.solvers import adjoint_of, each_matrix, not_invertible, require_square
 
+_LARGE = 32
+"""From this size on, LAPACK on each matrix is quicker than NumPy on all at once."""
 _JACOBI_COLUMNS = 16
 """From this many columns on, TensorFlow's SVD divides and conquers. So does LAPACK's, with other signs."""
 
@@ -83,23 +85,36 @@ def Qr(x: Array, *, full_matrices: bool = False) -> tuple[Array, ...]:
     return _unstacked(x, *np.linalg.qr(_stack(x), "complete" if full_matrices else "reduced"))
 
 
-@op(outputs="lu p")
-@host(lambda x, *, output_idx_type: [Type(x.dtype, x.shape), Type(output_idx_type, x.shape[:-1])])
-def Lu(x: Array, *, output_idx_type: DType = int32) -> tuple[Array, Array]:
-    require_square(x)
-    size = x.shape[-1]
-    lu = _stack(x).astype(np.promote_types(x.dtype, float32))
-    every, order = np.arange(len(lu)), np.tile(np.arange(size, dtype=output_idx_type), (len(lu), 1))
-    for k in range(size):  # Crout's order makes each step two products.
+def _eliminate(lu: Array) -> Array:
+    """Factor in place, and give the order of the rows. Crout's method makes each step two products."""
+    count, size, _ = lu.shape
+    every, order = np.arange(count), np.tile(np.arange(size), (count, 1))
+    for k in range(size):
         lu[:, k:, k : k + 1] -= lu[:, k:, :k] @ lu[:, :k, k : k + 1]
         pivots = k + abs(lu[:, k:, k]).argmax(1)
         for table in (lu, order):
             table[every, k], table[every, pivots] = table[every, pivots], table[every, k]
         lu[:, k : k + 1, k + 1 :] -= lu[:, k : k + 1, :k] @ lu[:, :k, k + 1 :]
         lu[:, k + 1 :, k] /= lu[:, k, k, None]
+    return order
+
+
+@op(outputs="lu p")
+@host(lambda x, *, output_idx_type: [Type(x.dtype, x.shape), Type(output_idx_type, x.shape[:-1])])
+def Lu(x: Array, *, output_idx_type: DType = int32) -> tuple[Array, Array]:
+    require_square(x)
+    size = x.shape[-1]
+    lu = _stack(x).astype(np.promote_types(x.dtype, float32))
+    if size >= _LARGE and lu.size and lu.dtype.kind == "f":  # LAPACK picks complex pivots by another norm.
+        import scipy.linalg
+
+        places, lower, upper = scipy.linalg.lu(lu, p_indices=True, check_finite=False)
+        lu, order = np.tril(lower, -1) + upper, places.argsort()
+    else:
+        order = _eliminate(lu)
     if not (abs(lu.diagonal(0, 1, 2)) > 0).all():
         raise not_invertible()
-    return *_unstacked(x, lu), order.reshape(x.shape[:-1])  # type: ignore[return-value]
+    return *_unstacked(x, lu), order.astype(output_idx_type).reshape(x.shape[:-1])  # type: ignore[return-value]
 
 
 def _pivoted_qr(tall: Array, full: bool) -> tuple[Array, Array, Array]:
@@ -171,6 +186,12 @@ def Svd(x: Array, *, compute_uv: bool = True, full_matrices: bool = False) -> tu
 def _tridiagonalize(a: Array) -> Array:
     """Householder's reduction of Hermitian matrices, in place. Gives Q; the subdiagonal comes out real."""
     q = _identities(len(a), a.shape[-1], a.dtype)
+    if a.shape[-1] >= _LARGE:
+        from scipy.linalg import hessenberg
+
+        for index, matrix in enumerate(a):
+            a[index], q[index] = hessenberg(matrix, calc_q=True)
+        return q
     for k in range(1, a.shape[-1]):
         column = a[:, k:, k - 1 : k]
         head = column[:, :1].copy()

@@ -11,14 +11,19 @@ import numpy as np
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, float32, float64
+from unflow.dtypes import Array, float32
 from unflow.errors import Error
 from unflow.ops.losses import require_rank
 from unflow.ops.registry import Static, op
 
 
 def round_half_away(x: Array) -> Array:
-    return np.copysign(np.floor(abs(x.astype(float64)) + 0.5), x).astype(x.dtype)
+    kind = x.dtype.type
+    moved = np.asarray(
+        np.copysign(np.nextafter(kind(0.5), kind(0)), x)
+    )  # A full half would carry 0.49999997.
+    moved += x
+    return np.trunc(moved, out=moved)
 
 
 @host(lambda low, high: [Type(float32, low.shape)] * 5)

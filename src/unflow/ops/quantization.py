@@ -52,13 +52,18 @@ class Scale(NamedTuple):
 
     def to_floats(self, x: Array) -> Array:
         step = np.float32(self.step)
-        return (self.start - np.float32(self.first) * step) + x.astype(float32) * step
+        floats = x.astype(float32)
+        floats *= step
+        floats += self.start - np.float32(self.first) * step
+        return floats
 
     def from_floats(self, x: Array) -> Array:
         factor = np.where(self.low == self.high, 0, 1 / self.step).astype(float32)
         offset = round_half_away(self.low * factor) - np.float32(self.first)
         top = min(self.first + self.steps, 2**31 - 128)  # The last float32 that an int32 holds.
-        return np.clip(round_half_away(x * factor) - offset, self.first, top).astype(self.dtype)
+        codes = round_half_away(x * factor)
+        codes -= offset
+        return codes.clip(self.first, top, out=codes).astype(self.dtype)
 
     def value(self, code: Any) -> Array:
         return np.asarray(self.start + (np.float64(code) - self.first) * self.step, float32)
@@ -80,6 +85,11 @@ def _scale(x: Array, low: Array, high: Array) -> Scale:
             f"the ends of a range must be scalars, not of shapes {list(low.shape)} and {list(high.shape)}"
         )
     return Scale(x.dtype, low.reshape(()), high.reshape(()))
+
+
+def _flushed(x: Array) -> Array:
+    """TensorFlow computes with subnormal floats as zero."""
+    return np.where(abs(x) < np.finfo(float32).tiny, 0, x)
 
 
 def _with_range(dtype: DType | None, shape: Any) -> list[Type]:
@@ -120,8 +130,7 @@ def QuantizeV2(
         codes = Scale(T, low, high).from_floats(x)
     elif mode == "SCALED":
         factor = np.minimum(*side_scales(low, high, first + narrow_range, last))
-        low, high = (first + narrow_range) / factor, last / factor
-        low = np.where(abs(low) < np.finfo(float32).tiny, 0, low)  # TensorFlow flushes it to zero.
+        low, high = _flushed((first + narrow_range) / factor), last / factor
         codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_half_away)(np.clip(x, low, high) * factor)
     else:
         scaled = (np.clip(x, low, high) - low) * ((last - first) / (high - low).astype(float64)).astype(
@@ -153,9 +162,8 @@ def Dequantize(
     if mode == "MIN_FIRST":
         return Scale(x.dtype, low, high).to_floats(x)
     if mode == "SCALED":
-        return x.astype(float32) * (
-            np.maximum(low / (first + narrow_range), high / last) if first else high / last
-        )
+        step = np.maximum(low / (first + narrow_range), high / last) if first else high / last
+        return x.astype(float32) * _flushed(step)
     return ((x.astype(float32) - first) * ((high - low) / (last - first)) + low).astype(dtype)
 
 

@@ -211,7 +211,13 @@ def TridiagonalSolve(
     if perturb_singular and not partial_pivoting:
         raise Error("perturb_singular needs partial_pivoting")
     _require_system(diagonals, rhs, diagonals.shape[-1])
-    x = each_matrix(solve, rhs, diagonals, rhs)
+    x: Any = np.nan
+
+    if rhs.size and not perturb_singular:  # All systems as one, unless one of them spoils the rest.
+        joined = np.moveaxis(diagonals, -2, 0).copy()
+        joined[0, ..., -1] = joined[2, ..., 0] = 0
+        x = solve(joined.reshape(3, -1), rhs.reshape(-1, rhs.shape[-1]))
+    x = np.reshape(x, rhs.shape) if np.isfinite(x).all() else each_matrix(solve, rhs, diagonals, rhs)
     if x.size and not partial_pivoting:
         x[_has_zero_pivot(*np.moveaxis(diagonals, -2, 0))] = np.nan
     return x

@@ -68,17 +68,13 @@ _FORMULAS: dict[str, Formula] = {
     "BesselK0e": lambda s, x: s.k0e(np.maximum(x, 0)),
     "BesselK1e": lambda s, x: s.k1e(np.maximum(x, 0)),
     "BesselY0": lambda s, x: s.y0(np.maximum(x, 0)),
-    "BesselY1": lambda s, x: s.y1(np.maximum(x, 0)),
+    "BesselY1": lambda s, x: np.where((x == 0) & (x.itemsize == 4), np.nan, s.y1(np.maximum(x, 0))),
 }
 register_plain({name: _primitive(name, formula) for name, formula in _FORMULAS.items()})
 
 
-def _incomplete_beta(s: Any, a: Array, b: Array, x: Array) -> Array:
-    invalid = (a < 0) | (b < 0) | ((a == 0) & (b == 0)) | (x < 0) | (x > 1)
-    return np.select([invalid, a == 0, b == 0], [np.nan, 1, 0], s.betainc(a, b, x))
-
-
-_betainc = _primitive("Betainc", _incomplete_beta)
+# A parameter of zero gives NaN, as it does up to TensorFlow 2.21. Later versions give the limit.
+_betainc = _primitive("Betainc", lambda s, a, b, x: np.where((a <= 0) | (b <= 0), np.nan, s.betainc(a, b, x)))
 
 
 @op
