@@ -128,6 +128,17 @@ def test_a_truncated_jpeg_is_recovered_on_request(missing, intact_rows):
     check_once(lambda x: raw.DecodeJpeg(contents=x, try_recover_truncated=True)[:intact_rows], data)
 
 
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.parametrize("size", [(1, 1), (3, 7), (6, 2), (2, 20)])
+def test_the_smallest_jpegs_and_crops_are_tensorflows(size, subsampling):
+    def build(x):
+        windows = [[0, 0, size[0], width] for width in range(1, min(size[1], 6) + 1)]
+        crops = [raw.DecodeAndCropJpeg(contents=x, crop_window=window) for window in windows]
+        return crops, [raw.DecodeJpeg(contents=x, ratio=ratio) for ratio in (1, 2, 4, 8)]
+
+    check_once(build, saved(picture(*size), "JPEG", subsampling=subsampling))
+
+
 def test_bytes_after_a_jpeg_are_ignored():
     check_once(lambda x: raw.DecodeJpeg(contents=x), saved(picture(), "JPEG") + b"\xff\xda movie")
 
@@ -135,7 +146,8 @@ def test_bytes_after_a_jpeg_are_ignored():
 @pytest.mark.parametrize("transparent", [False, True])
 @pytest.mark.parametrize(
     ("kind", "depth"),
-    [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (2, 8), (2, 16), (3, 1), (3, 4), (3, 8), (4, 8), (4, 16), (6, 8), (6, 16)],
+    [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (2, 8), (2, 16), (3, 1), (3, 4), (3, 8),
+     (4, 8), (4, 16), (6, 8), (6, 16)],
 )  # fmt: skip
 def test_png_pixels_are_tensorflows(kind, depth, transparent):
     before = png_chunk(b"PLTE", noise(min(2**depth, 200), 3).tobytes()) if kind == 3 else b""

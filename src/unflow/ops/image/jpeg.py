@@ -21,6 +21,7 @@ _COMMON_SAMPLING = {(1, 1), (2, 1), (2, 2), (1, 2), (4, 1)}
 _ROUNDING = {(2, 1): (1, 2), (1, 2): (1, 2), (2, 2): (8, 7)}
 """What libjpeg adds at even and at odd places, for each factor across and down that it smooths."""
 _END_OF_IMAGE = b"\xff\xd9"
+_BLOCK = 8
 _DENSITY_OFFSET = 13
 
 
@@ -68,8 +69,8 @@ def decode(data: bytes, channels: int, settings: Settings, window: Array | None 
     # libjpeg smooths a cropped image's colour as if nothing lay beside the crop.
     cut = window is not None and sampling[0][0] == 2 and settings.fancy_upscaling and settings.ratio == 1
     if common and (grey or not cut):
-        pixels = _whole(data, "CMYK" if header.layers == 4 else "GRAY" if grey else "RGB", size, settings)
-        pixels = pixels[rows, columns]
+        colour_space = "CMYK" if header.layers == 4 else "GRAY" if grey else "RGB"
+        pixels = _whole(data, header, colour_space, settings)[rows, columns]
     else:
         pixels = _from_planes(data, header, sampling, grey, columns, settings)[rows]
     if header.layers < 4:
@@ -103,11 +104,17 @@ def _parts(window: Array | None, rows: int, columns: int) -> tuple[slice, slice]
     return slice(top, top + height), slice(left, left + width)
 
 
-def _whole(data: bytes, colour_space: str, size: tuple[int, int], settings: Settings) -> Array:
+def _whole(data: bytes, header: Any, colour_space: str, settings: Settings) -> Array:
+    """The result may have rows to spare."""
     import simplejpeg
 
+    height, width = header.height, header.width
+    if settings.ratio > 1 and max(height, width) < _BLOCK:
+        # simplejpeg infers the ratio from the size, which takes a whole block to be unambiguous.
+        at = data.rindex(struct.pack(">HHB", height, width, header.layers), 0, header.fp.tell())
+        data, height = data[:at] + _BLOCK.to_bytes(2) + data[at + 2 :], _BLOCK
+    height, width = (-(-side // settings.ratio) if settings.ratio > 1 else 0 for side in (height, width))
     fast, coarse = settings.dct_method != "INTEGER_ACCURATE", not settings.fancy_upscaling
-    height, width = size if settings.ratio > 1 else (0, 0)
     return simplejpeg.decode_jpeg(data, colour_space, fast, coarse, height, width, strict=False)
 
 
@@ -123,10 +130,11 @@ def _from_planes(
     mode = "CMYK" if header.layers == 4 else "YCbCr"  # As the file's mode too, so that nothing is converted.
     stored = np.asarray(Image.frombytes(mode, header.size, data, "jpeg", mode, mode, 1, fast))
     most_across, most_down = map(max, zip(*sampling))
-    start = columns.start - columns.start % (8 * most_across)
+    start = columns.start - columns.start % (_BLOCK * most_across)
     planes = []
     for plane, (across, down) in zip(np.moveaxis(stored[:, start : columns.stop], 2, 0), sampling):
-        if fast and settings.fancy_upscaling:
+        too_narrow = most_across == 2 * across and (header.width <= 4 or plane.shape[1] <= 2)
+        if fast and settings.fancy_upscaling and not too_narrow:
             plane = _smoothed(plane, most_across // across, most_down // down)
         planes.append(plane[:, columns.start - start :])
     return _mixed(planes, _is_luma_and_chroma(header), grey)
@@ -135,7 +143,7 @@ def _from_planes(
 def _smoothed(plane: Array, across: int, down: int) -> Array:
     """libjpeg's triangle filter, for a plane whose samples were only repeated."""
     samples = plane[::down, ::across].astype(uint16)
-    if (across, down) not in _ROUNDING or (across == 2 and samples.shape[1] <= 2):
+    if (across, down) not in _ROUNDING:
         return plane
     shift = 0
     for axis in [0] * (down == 2) + [1] * (across == 2):

@@ -131,10 +131,10 @@ def ImageProjectiveTransformV3(
 ) -> Array:
     resized_type(images, output_shape, images.dtype)
     batch, height, width, depth = images.shape
-    if transforms.shape not in ((1, 8), (batch, 8)) or fill_value.ndim:
-        raise Error(
-            f"the transforms must be [1, 8] or [{batch}, 8], not {list(transforms.shape)}, and the fill a scalar"
-        )
+    if transforms.shape not in ((1, 8), (batch, 8)):
+        raise Error(f"the transforms must be [1, 8] or [{batch}, 8], not {list(transforms.shape)}")
+    if fill_value.ndim:
+        raise Error(f"the fill value must be a scalar, not a tensor of shape {list(fill_value.shape)}")
     if interpolation not in ("NEAREST", "BILINEAR") or fill_mode not in _FILL_MODES:
         raise Error(f"there is no interpolation {interpolation!r} with the fill mode {fill_mode!r}")
     check_pixels(*output_shape.tolist())

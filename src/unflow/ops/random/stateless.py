@@ -1,4 +1,4 @@
-"""Random ops whose seed is an input, or the variable of a `tf.random.Generator`. They give TensorFlow's bits."""
+"""Random ops whose seed is an input, or the variable of a `tf.random.Generator`."""
 
 from __future__ import annotations
 
