@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from unflow.graph.structure import Conditional, Loop, Step
 from unflow.ops import registry
 from unflow.ops.refusals import why_unsupported
 from unflow.ops.registry import Op, Site
+
+if TYPE_CHECKING:
+    from unflow.compiler.autodiff import Differentiator
 
 # These pass a ref on unread: in TensorFlow they share the variable's memory, and so see later writes.
 _PASS_ON = {
@@ -88,6 +91,12 @@ class Evaluator:
         self._schedules: dict[Function, Schedule] = {}
         self.shared = Shared()
         self._inlining = threading.local()
+
+    @functools.cached_property
+    def differentiator(self) -> Differentiator:
+        from unflow.compiler.autodiff import Differentiator
+
+        return Differentiator(self.library.graph_def, self.store)
 
     def run(self, schedule: Schedule, feeds: Sequence[Tensor]) -> list[Tensor]:
         """The fetched tensors, for a feed at each of the schedule's fed ports."""
@@ -190,10 +199,23 @@ class Evaluator:
 
     def _convert(self, value: Any, as_text: bool) -> Any:
         if type(value) is FunctionRef:
-            return lambda *arguments: self.call(value, *arguments).flat
+            return _Callee(self, value)
         if type(value) is tuple:
             return tuple(self._convert(item, as_text) for item in value)
         return value.decode(errors="replace") if as_text and type(value) is bytes else value
+
+
+class _Callee(NamedTuple):
+    """A function attr, as an op gets it."""
+
+    evaluator: Evaluator
+    ref: FunctionRef
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        return self.evaluator.call(self.ref, *arguments).flat
+
+    def gradient(self, inputs: Sequence[Tensor], types: Sequence[Any]) -> list[Tensor]:
+        return self.evaluator.differentiator.symbolic_gradient(self.ref, inputs, types)
 
 
 class _Frame:

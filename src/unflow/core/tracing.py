@@ -37,13 +37,15 @@ class Primitive:
     """The positions of results that hold sizes, and so are neither negative nor huge."""
     minds_resources = False
     """Whether it accounts for what it does to a resource. Any other may write to those it is given."""
+    gradient: Callable[..., Tensor] | None = None
+    """`gradient(at, dy, y, *operands, **params)` is that of operand `at`. `compiler.autodiff` sets it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __call__(self, *operands: Tensor, **params: Any) -> Tensor:
         operands = tuple(map(as_tensor, operands))
-        trace = active.get()
+        trace = active.get() or taping.get()
         return self.evaluate(operands, params) if trace is None else trace.bind(self, operands, params)
 
     def __repr__(self) -> str:
@@ -172,6 +174,8 @@ class Trace:
 
 
 active: ContextVar[Trace | None] = ContextVar("active", default=None)
+taping: ContextVar[Any] = ContextVar("taping", default=None)
+"""While a gradient is taken, the tape. It has a trace's `bind`, but computes at once."""
 
 
 def current_trace() -> Trace:

@@ -135,12 +135,12 @@ class Library:
     """The functions of a model."""
 
     def __init__(self, graph: GraphDef) -> None:
-        self._graph = graph
+        self.graph_def = graph
         self._instances: dict[Any, Function] = {}
 
     @functools.cached_property
     def messages(self) -> dict[str, FunctionDef]:
-        return {function.signature.name: function for function in self._graph.library.function}
+        return {function.signature.name: function for function in self.graph_def.library.function}
 
     def instantiate(self, ref: FunctionRef) -> Function:
         if ref.name not in self.messages:

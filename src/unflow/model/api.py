@@ -110,6 +110,22 @@ class Model:
             entry = self._remember(self._entries, key, self._entry("the call", specs.items(), key[0], nodes))
         return entry(list(feeds.values()))
 
+    def gradients(
+        self, inputs: Mapping[str, Any], of: str, wrt: Iterable[str], signature: str = DEFAULT_SIGNATURE
+    ) -> dict[str, Array]:
+        """The gradient of the sum of the output `of`, for each input or variable that `wrt` names.
+
+        For a model without signatures, the inputs and the output go by their tensors' names.
+        """
+        from unflow.model.gradients import gradients
+
+        if not self.signatures:
+            entry = self._entry("the call", [(name, self.spec(name)) for name in inputs], [of], [])
+            return gradients(entry, list(inputs.values()), of, _names(wrt))
+        predictor = self._predictors.get((signature, of)) or self._predictor((signature, of))
+        values = predictor.pick(_completed(inputs, predictor.signature))
+        return gradients(predictor.entry, values, of, _names(wrt))
+
     def spec(self, tensor: str) -> TensorSpec:
         """What the graph says of a tensor, which is named `node` or `node:number`."""
         port = self._port(tensor)

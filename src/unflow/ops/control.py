@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unflow.core import prims as p
+from unflow.core.sizes import CannotStage
+from unflow.core.tracing import active
 from unflow.core.values import Tensor, type_of
 from unflow.errors import Error
 from unflow.ops.math import ToBool
@@ -16,6 +18,14 @@ from unflow.ops.registry import Function, op
 @op("PartitionedCall", "StatefulPartitionedCall", ignore="config config_proto executor_type")
 def PartitionedCall(*arguments: Tensor, f: Function) -> list[Tensor]:
     return f(*arguments)
+
+
+@op
+def SymbolicGradient(*inputs: Tensor, f: Function, Tout: tuple[Any, ...]) -> list[Tensor]:
+    """The inputs are the arguments of `f`, and then the gradients of its outputs."""
+    if active.get() is not None:
+        raise CannotStage("a gradient follows the path that the values take")
+    return f.gradient(inputs, Tout)  # type: ignore[attr-defined]
 
 
 @op("If", "StatelessIf", ignore="output_shapes")

@@ -9,7 +9,8 @@ import numpy as np
 
 from unflow import dtypes
 from unflow.core import prims as p
-from unflow.core.values import NO_ELEMENTS, Shape, Tensor, Type, type_of
+from unflow.core.host import host
+from unflow.core.values import NO_ELEMENTS, UNKNOWN, Shape, Staged, Tensor, Type, type_of
 from unflow.dtypes import Array, DType
 from unflow.errors import Error
 from unflow.ops.registry import ShapeAttr
@@ -42,6 +43,8 @@ def complete(shape: ShapeAttr, present: Iterable[Array | None] = ()) -> tuple[in
 def stacked(items: Sequence[Array | None], shape: ShapeAttr, dtype: DType) -> Array:
     """Elements that were never set count as zeros."""
     shape = complete(shape, items)
+    if Staged in map(type, items):
+        return stack(*(dtypes.zeros(shape, dtype) if item is None else item for item in items))
     result = dtypes.zeros((len(items), *shape), dtype)
     for index, item in enumerate(items):
         if item is not None:
@@ -53,14 +56,21 @@ def stacked(items: Sequence[Array | None], shape: ShapeAttr, dtype: DType) -> Ar
 def rows(x: Array) -> list[Array]:
     if x.ndim == 0:
         raise Error("the tensor must have at least one axis")
-    return [x[index, ...] for index in range(len(x))]
+    return list(unstack(x)) if type(x) is Staged else [x[index, ...] for index in range(len(x))]
+
+
+# While a gradient is taken, containers hold staged values, which only primitives can cut and join.
+stack = host(UNKNOWN)(lambda *items: np.stack(items))
+unstack = host(UNKNOWN)(rows)
 
 
 def pieces(x: Array, lengths: Array) -> list[Array]:
-    if x.ndim == 0 or lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() != len(x):
+    if x.ndim == 0 or lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() != x.shape[0]:
         raise Error(
             f"the lengths {lengths.tolist()} do not add up to the rows of a tensor of shape {list(x.shape)}"
         )
+    if type(x) is Staged:
+        return p.split(x, 0, lengths.tolist())
     return np.split(x, lengths.cumsum()[:-1]) if lengths.size else []
 
 

@@ -110,7 +110,7 @@ class Optional:
 
 
 def _zeros_like(x: Array) -> Array:
-    if x.size and hasattr(x.flat[0], "zeros_like"):
+    if x.dtype.hasobject and x.size and hasattr(x.flat[0], "zeros_like"):
         return np.asarray(np.frompyfunc(lambda item: dtypes.boxed(item.zeros_like()), 1, 1)(x), opaque)
     return dtypes.zeros(x.shape, x.dtype)
 
@@ -188,7 +188,7 @@ def TensorListSplit(x: Array, element_shape: Array, lengths: Array) -> Array:
 @_gives_list(lambda handle, x, indices: holding(handle, elements.row_type(x)))
 def TensorListScatterIntoExistingList(handle: Array, x: Array, indices: Array) -> Array:
     target = _list(handle).expect(x.dtype)
-    if indices.ndim != 1 or x.ndim == 0 or len(indices) != len(x) or (indices < 0).any():
+    if indices.ndim != 1 or x.ndim == 0 or len(indices) != x.shape[0] or (indices < 0).any():
         raise Error(f"the indices {indices.tolist()} do not suit a tensor of shape {list(x.shape)}")
     items = target.resized(max(len(target), int(indices.max(initial=-1)) + 1)).items()
     for index, row in zip(indices.tolist(), elements.rows(x)):
@@ -300,7 +300,7 @@ def TensorListConcatV2(
         raise Error("scalars cannot be concatenated")
     rest = elements.complete(shape and shape[1:], [np.empty(item.shape[1:], "V0") for item in present])
     first = shape[0] if shape else None
-    if first is None and len(sizes := {len(item) for item in present}) == 1 and not leading_dims.size:
+    if first is None and len(sizes := {item.shape[0] for item in present}) == 1 and not leading_dims.size:
         [first] = sizes
     parts = []
     for index, item in enumerate(items):
@@ -311,8 +311,8 @@ def TensorListConcatV2(
             if item is None
             else item
         )
-    return np.concatenate([dtypes.zeros((0, *rest), element_dtype), *parts]), np.array(
-        list(map(len, parts)), int64
+    return p.concat([dtypes.zeros((0, *rest), element_dtype), *parts], 0), np.array(
+        [part.shape[0] for part in parts], int64
     )
 
 

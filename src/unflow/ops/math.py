@@ -27,7 +27,8 @@ def _positional(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *inputs: function(*inputs)
 
 
-def _on_numpy(function: Callable[..., Array]) -> p.Elementwise:
+@functools.cache
+def on_numpy(function: Callable[..., Array]) -> p.Elementwise:
     return p.Elementwise(function.__name__, p.through_float32(function))
 
 
@@ -74,24 +75,24 @@ register_plain(
         "LogicalOr": p.logical_or,
         "LogicalNot": p.logical_not,
         "SelectV2": p.where,
-        "Log1p": _on_numpy(np.log1p),
-        "Expm1": _on_numpy(np.expm1),
-        "Tan": _on_numpy(np.tan),
-        "Asin": _on_numpy(np.arcsin),
-        "Acos": _on_numpy(np.arccos),
-        "Atan": _on_numpy(np.arctan),
-        "Atan2": _on_numpy(np.arctan2),
-        "Sinh": _on_numpy(np.sinh),
-        "Cosh": _on_numpy(np.cosh),
-        "Asinh": _on_numpy(np.arcsinh),
-        "Acosh": _on_numpy(np.arccosh),
-        "Atanh": _on_numpy(np.arctanh),
-        "NextAfter": _on_numpy(np.nextafter),
-        "Conj": _on_numpy(np.conjugate),
-        "BitwiseAnd": _on_numpy(np.bitwise_and),
-        "BitwiseOr": _on_numpy(np.bitwise_or),
-        "BitwiseXor": _on_numpy(np.bitwise_xor),
-        "Invert": _on_numpy(np.invert),
+        "Log1p": on_numpy(np.log1p),
+        "Expm1": on_numpy(np.expm1),
+        "Tan": on_numpy(np.tan),
+        "Asin": on_numpy(np.arcsin),
+        "Acos": on_numpy(np.arccos),
+        "Atan": on_numpy(np.arctan),
+        "Atan2": on_numpy(np.arctan2),
+        "Sinh": on_numpy(np.sinh),
+        "Cosh": on_numpy(np.cosh),
+        "Asinh": on_numpy(np.arcsinh),
+        "Acosh": on_numpy(np.arccosh),
+        "Atanh": on_numpy(np.arctanh),
+        "NextAfter": on_numpy(np.nextafter),
+        "Conj": on_numpy(np.conjugate),
+        "BitwiseAnd": on_numpy(np.bitwise_and),
+        "BitwiseOr": on_numpy(np.bitwise_or),
+        "BitwiseXor": on_numpy(np.bitwise_xor),
+        "Invert": on_numpy(np.invert),
         "LeftShift": _shift(np.left_shift),
         "RightShift": _shift(np.right_shift),
     }
@@ -128,7 +129,7 @@ def conjugate(x: Tensor) -> Tensor:
     return _conjugate(x) if x.dtype.kind == "c" else x
 
 
-_conjugate = _on_numpy(np.conjugate)
+_conjugate = on_numpy(np.conjugate)
 
 
 @op("Round", "Rint")
@@ -161,7 +162,7 @@ def Xlog1py(x: Tensor, y: Tensor) -> Tensor:
     return p.where(p.equal(x, 0), 0, x * _log1p(y))
 
 
-_log1p = _on_numpy(np.log1p)
+_log1p = on_numpy(np.log1p)
 
 
 @op

@@ -56,7 +56,7 @@ def ArgMin(x: Tensor, dimension: Static, *, output_type: DType = int64) -> Tenso
 
 
 @host(like_first)
-def _cumprod(x: Array, *, axis: int) -> Array:
+def cumprod(x: Array, *, axis: int) -> Array:
     return np.cumprod(x, axis, x.dtype)
 
 
@@ -78,5 +78,5 @@ def _scan(name: str, accumulate: Callable[..., Tensor], identity: float) -> None
 
 
 _scan("Cumsum", p.cumsum, 0)
-_scan("Cumprod", _cumprod, 1)
+_scan("Cumprod", cumprod, 1)
 _scan("CumulativeLogsumexp", _cumulative_logsumexp, -np.inf)

@@ -212,9 +212,9 @@ def _concatenated(flow: Tensor, dtype: DType, rest: ShapeAttr) -> list[Type]:
 def array_concat(handle: Array, flow: Array, *, dtype: DType, element_shape_except0: ShapeAttr = None) -> Any:
     array = _array(handle).expect(dtype)
     parts = list(map(array.read, range(array.size)))
-    joined = np.concatenate(parts or [dtypes.zeros((0, *elements.complete(element_shape_except0)), dtype)])
+    joined = p.concat(parts or [dtypes.zeros((0, *elements.complete(element_shape_except0)), dtype)], 0)
     merged(element_shape_except0, joined.shape[1:])
-    return joined, np.array(list(map(len, parts)), int64)
+    return joined, np.array([part.shape[0] for part in parts], int64)
 
 
 @op(*_versions("Size"))
