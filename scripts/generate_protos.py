@@ -17,6 +17,7 @@ SETS = {
     "serving": ["serving_api"],
     "request_views": ["request_views"],
     "onnx": ["onnx"],
+    "run_metadata": ["run_metadata"],
 }
 
 STUB_HEADER = """\

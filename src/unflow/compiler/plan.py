@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,13 +38,24 @@ class Options(NamedTuple):
     """On, a failure to compile is raised and not worked around, and host results are held to their types."""
 
 
+class Probe(Protocol):
+    """Watches a plan that is written for it. Other plans hold no trace of it."""
+
+    def session(self, region: Region, threads: int, shared: Shared) -> runtime.Session: ...
+
+    def record(self, step: Apply | Region, started: float, ended: float, inputs: Any, outputs: Any) -> None:
+        """After each host step and region, with its operands and results."""
+
+
 class Plan:
     """`run` takes the block's params and returns a tuple. Pass what it raises to `blame`."""
 
-    def __init__(self, block: Block, options: Options, shared: Shared | None = None) -> None:
+    def __init__(
+        self, block: Block, options: Options, shared: Shared | None = None, probe: Probe | None = None
+    ) -> None:
         self.block, shared = block, shared or Shared()
         shared.share_constants(block)
-        writer = _Writer(options, shared)
+        writer = _Writer(options, shared, probe)
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
@@ -77,8 +89,8 @@ def _verify(array: Any, value: Staged) -> None:
 
 
 class _Writer:
-    def __init__(self, options: Options, shared: Shared) -> None:
-        self.options, self.shared = options, shared
+    def __init__(self, options: Options, shared: Shared, probe: Probe | None) -> None:
+        self.options, self.shared, self.probe = options, shared, probe
         self.lines: list[str] = []
         self.origins: list[Origin | None] = []
         self.steps: dict[Block, list[Apply | Region]] = {}
@@ -155,6 +167,17 @@ class _Body:
     def _targets(self, values: Iterable[Staged]) -> str:
         return "".join(f"{self.define(value)}, " for value in values)
 
+    def _start_clock(self, depth: int) -> None:
+        if self.writer.probe:
+            self.line(depth, f"started = {self.writer.constant(time.perf_counter)}()")
+
+    def _report(self, step: Apply | Region, inputs: Iterable[Tensor], depth: int) -> None:
+        if probe := self.writer.probe:
+            constant = self.writer.constant
+            times = f"started, {constant(time.perf_counter)}()"
+            values = f"({self.listed(inputs)}), ({self.listed(step.outputs)})"
+            self.line(depth, f"{constant(probe)}.record({constant(step)}, {times}, {values})")
+
     def _host(self, apply: Apply, depth: int) -> None:
         constant, primitive = self.writer.constant, apply.primitive
         arguments = self.listed(apply.operands)
@@ -165,7 +188,9 @@ class _Body:
         call = f"{constant(function)}({arguments})"
         if apply.outputs:
             call = f"{self._targets(apply.outputs) if apply.many else self.define(apply.outputs[0])} = {call}"
+        self._start_clock(depth)
         self.line(depth, call, apply.node)
+        self._report(apply, apply.operands, depth)
         for output in apply.outputs:
             if not output.type.shape:  # NumPy may have returned a bare scalar.
                 self.line(depth, f"{self.names[output]} = as_tensor({self.names[output]})")
@@ -175,7 +200,8 @@ class _Body:
     def _region(self, region: Region, depth: int) -> None:
         constant, options = self.writer.constant, self.writer.options
         try:
-            session = runtime.Session(region, options.threads, self.writer.shared)
+            open_session = self.writer.probe.session if self.writer.probe else runtime.Session
+            session = open_session(region, options.threads, self.writer.shared)
         except Exception:
             if options.strict:
                 raise
@@ -188,6 +214,7 @@ class _Body:
         targets = self._targets(region.outputs)
         guard = "_, " * (len(session.output_names) - len(region.outputs))
         constant(session)
+        self._start_clock(depth)
         self.line(depth, "try:")
         self.line(
             depth + 1,
@@ -195,6 +222,7 @@ class _Body:
         )
         self.line(depth, "except Exception:")
         self.line(depth + 1, f"({targets}) = {replay}")
+        self._report(region, region.inputs, depth)
 
     def _control(self, apply: Apply, inputs: list[Staged], depth: int) -> None:
         params = list(dict.fromkeys(inputs))

@@ -10,7 +10,7 @@ import numpy as np
 
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
-from unflow.core.onnx_builder import Builder
+from unflow.core.onnx_builder import Builder, Node
 from unflow.core.values import Apply, Staged
 from unflow.dtypes import Array
 
@@ -47,12 +47,20 @@ def replay(region: Region, *arguments: Array) -> list[Array]:
 
 
 class Session:
-    """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first."""
+    """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first.
 
-    def __init__(self, region: Region, threads: int, shared: Shared) -> None:
+    With `profile`, the runtime's profiler is on, and writes to a file whose path starts so.
+    """
+
+    def __init__(self, region: Region, threads: int, shared: Shared, profile: str = "") -> None:
         g = Builder()
         g.names.update((value, g.fresh()) for value in region.inputs)
-        lower(g, region.applies)
+        self.sources: list[tuple[Node, Apply]] = []
+        """When profiling: each ONNX node, which is named as its first output, and what it was made for."""
+        for apply in region.applies:
+            start = len(g.nodes)
+            lower(g, [apply])
+            self.sources += [(node, apply) for node in g.nodes[start:]] if profile else ()
         self.output_names = [g.Identity(value) for value in region.outputs]
         if g.guards:
             self.output_names.append(g.Sum(*g.guards))
@@ -60,22 +68,30 @@ class Session:
         used = {info.name for info in model.graph.input}
         self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
         threads = threads if any(apply.primitive.heavy for apply in region.applies) else 1
+        for node in model.graph.node if profile else ():
+            node.name = node.output[0]
         message = model.SerializeToString()
-        key = message, threads, *((array.ctypes.data, array.strides) for array in constants.values())
-        self._loaded = shared.sessions.get(key) or _Loaded(message, constants, threads)
+        key = message, threads, profile, *((array.ctypes.data, array.strides) for array in constants.values())
+        self._loaded = shared.sessions.get(key) or _Loaded(message, constants, threads, profile)
         shared.sessions[key] = self._loaded
         # The wrapper around this would check again what plans ensure.
         self.run: Callable[..., list[Array]] = self._loaded.session._sess.run
+
+    def end_profiling(self) -> str:
+        """The path of the profiler's file."""
+        return self._loaded.session.end_profiling()
 
 
 class _Loaded:
     """The runtime's session, with the memory that it reads."""
 
-    def __init__(self, message: bytes, constants: dict[str, Array], threads: int) -> None:
+    def __init__(self, message: bytes, constants: dict[str, Array], threads: int, profile: str) -> None:
         ort = import_onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # A failed run is reported by `replay`.
         options.intra_op_num_threads = threads
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, profile
         # Each constant is a file in memory, which the runtime reads in place.
         files = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in constants.values()]
         options.add_external_initializers_from_files_in_memory(list(constants), files, list(map(len, files)))

@@ -137,7 +137,7 @@ class Model:
             "the call", [(name, self.spec(name)) for name in sources if name != port.node], [tensor], []
         )
         dtype, shape, _ = type_of(entry.stage(entry.declared()).block.results[0])
-        sizes = shape and tuple(size if type(size) is int else None for size in shape)
+        sizes = None if shape is None else tuple(size if type(size) is int else None for size in shape)
         return TensorSpec(spec.tensor, 0 if dtype is None else dtypes.to_datatype(dtype), sizes)
 
     def compile(self, signature: str = DEFAULT_SIGNATURE) -> None:
@@ -169,15 +169,17 @@ class Model:
                     f"signature {name!r} has no output {output!r}: it has {list(signature.outputs)}"
                 )
         outputs = {output: signature.outputs[output] for output in wanted or signature.outputs}
-        feeds = [
-            (alias, part) for alias, spec in signature.inputs.items() for part in spec.components or [spec]
-        ]
-        fetches = [part.tensor for spec in outputs.values() for part in spec.components or [spec]]
-        entry = self._entry(f"signature {name!r}", feeds, fetches, [])
+        entry = self.entry(f"signature {name!r}", signature.inputs, outputs)
         all_dense = not any(spec.components for spec in outputs.values())
         return self._remember(
             self._predictors, key, _Predictor(signature, entry, _picker(signature), outputs, all_dense)
         )
+
+    def entry(self, what: str, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]) -> Entry:
+        """For unflow's tools: a call with plans of its own, from a list of dense tensors to another."""
+        feeds = [(alias, part) for alias, spec in inputs.items() for part in spec.components or [spec]]
+        fetches = [part.tensor for spec in outputs.values() for part in spec.components or [spec]]
+        return self._entry(what, feeds, fetches, [])
 
     def _entry(
         self,

@@ -51,7 +51,7 @@ def restore(
             meta_graph, graph, evaluator, checkpoint, lambda key: read(own_prefix, key, "")
         )
         evaluator.store.restoring = None
-    blockers |= _run(graph, evaluator, _initialisers(files), feeds)
+    blockers |= _run(graph, evaluator, initialisers(files), feeds)
     if checkpoint is None and files.kind == "saved_model" and saver.restore_op_name:
         _refuse_missing_variables(files, graph, evaluator)
     return blockers
@@ -88,7 +88,7 @@ def _run(
     return {}
 
 
-def _initialisers(files: ModelFiles) -> list[str]:
+def initialisers(files: ModelFiles) -> list[str]:
     meta_graph = files.meta_graph
     if INIT_SIGNATURE in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
@@ -103,12 +103,12 @@ def _initialisers(files: ModelFiles) -> list[str]:
 
 
 def _asset_paths(files: ModelFiles) -> dict[Port, Array]:
-    assets = _assets(files.meta_graph) if files.kind == "saved_model" else []
+    assets = listed_assets(files.meta_graph) if files.kind == "saved_model" else []
     folder = files.folder / "assets"
     return {parse_port(a.tensor_info.name): dtypes.boxed(os.fsencode(folder / a.filename)) for a in assets}
 
 
-def _assets(meta_graph: MetaGraphDef) -> list[AssetFileDef]:
+def listed_assets(meta_graph: MetaGraphDef) -> list[AssetFileDef]:
     if meta_graph.asset_file_def or "saved_model_assets" not in meta_graph.collection_def:
         return list(meta_graph.asset_file_def)
     try:
