@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unflow.cli import serve, tf_serving
+from unflow.cli import predict, serve, tf_serving
 from unflow.errors import Error
 
-_COMMANDS: dict[str, Any] = {"serve": serve, "tf-serving": tf_serving}
+_COMMANDS: dict[str, Any] = {"predict": predict, "serve": serve, "tf-serving": tf_serving}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -72,17 +72,28 @@ class Model:
         self._blockers = restore(files, self._graph, self._evaluator, allocate)
         self._predictors: dict[Any, _Predictor] = {}
         self._entries: dict[Any, Entry] = {}
+        self._callers: dict[Any, Any] = {}
+        """As `_predictors`, for tables."""
 
     def __repr__(self) -> str:
         return f"<unflow.Model {str(self.path)!r}, signatures {list(self.signatures)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from unflow.model import pickling
+
+        return pickling.reduce(self)
+
     def predict(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Any] | Any,
         signature: str = DEFAULT_SIGNATURE,
         outputs: Iterable[str] | None = None,
     ) -> dict[str, Any]:
-        """Call a signature. `outputs` names the outputs to compute, by default all."""
+        """Call a signature on a dict, or on a pandas or Arrow table. `outputs` names those to compute."""
+        if type(inputs) is not dict and hasattr(inputs, "__arrow_c_stream__"):
+            from unflow.model.tables import caller
+
+            return caller.predict(self, inputs, signature, outputs)
         key = signature if outputs is None else (signature, *_names(outputs))
         predictor = self._predictors.get(key) or self._predictor(key)
         try:
@@ -153,6 +164,7 @@ class Model:
     def stateful(self) -> bool:
         """Whether anything that has been compiled so far touches variables or tables that change."""
         entries = [*(each.entry for each in list(self._predictors.values())), *list(self._entries.values())]
+        entries += [each.entry for each in list(self._callers.values())]
         return any(variant.uses_state for entry in entries for variant in list(entry.variants.values()))
 
     def _predictor(self, key: str | tuple[str, ...]) -> _Predictor:

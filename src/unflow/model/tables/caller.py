@@ -27,6 +27,7 @@ from unflow.model.tables.packed import Buffer, PackedEntry
 from unflow.signatures import TensorSpec
 
 log = logging.getLogger("unflow")
+_DECODERS = {f"Decode{kind}" for kind in ("Image", "Jpeg", "AndCropJpeg", "Png", "Gif", "Bmp", "WebP", "Wav")}
 
 
 class Binding(NamedTuple):
@@ -72,6 +73,15 @@ class Caller:
         return [apply for apply in block.walk() if apply.primitive in (parse_examples, locate_lists)]
 
     @property
+    def decodes_media(self) -> bool:
+        functions = self.entry.evaluator.library.messages.values()
+        nodes = [
+            *self.entry.evaluator.library._graph.node,
+            *(node for each in functions for node in each.node_def),
+        ]
+        return any(node.op in _DECODERS for node in nodes)
+
+    @property
     def parses_records(self) -> bool:
         return bool(self._parsing)
 
@@ -88,9 +98,7 @@ class Caller:
                 found[name] = Want(name, feature.dtype, shape, varies or feature.default is not None)
         return list(found.values())
 
-    def bind(
-        self, columns: Sequence[str], renamed: Mapping[str, Sequence[str]], warn: bool = True
-    ) -> Binding:
+    def bind(self, columns: Sequence[str], renamed: Mapping[str, Sequence[str]]) -> Binding:
         def sources(wants: Sequence[Want]) -> dict[Want, list[int]]:
             names, found = {want.name for want in wants}, dict[Want, Any]()
             for want in wants:
@@ -108,7 +116,7 @@ class Caller:
             used = {at for places in found.values() for at in places}
             unused = [column for at, column in enumerate(columns) if at not in used]
             raise no_column([name for name in names if find(name, columns) is None] or names, columns, unused)
-        if as_examples and warn and (new := [want.name for want in absent if want.name not in self._told]):
+        if as_examples and (new := [want.name for want in absent if want.name not in self._told]):
             self._told.update(new)
             log.warning("there is no column %s, so the model's defaults are used", listed(new))
         return Binding(found, as_examples)

@@ -1,0 +1,85 @@
+"""Scores parts on Ray Data.
+
+An actor reads a part and saves its scores in the journal, whole or not at all. Ray may therefore give
+a part to another actor when one dies, and no row comes twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import unflow.ray
+from unflow import plugins
+from unflow.batch import journal
+from unflow.batch.inputs import Part
+from unflow.batch.readers import name_of
+from unflow.batch.scoring import Scorer
+from unflow.batch.settings import Settings
+from unflow.errors import Error, InputError
+
+
+class ScoreParts:
+    """Holds the model for as long as the actor lives."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._scorer: Scorer | None = None
+
+    def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
+        import ray
+
+        part, place = pickle.loads(item["work"])
+        try:
+            if not place.parent.is_dir():
+                raise Error(
+                    f"the node {os.uname().nodename} does not see {place.parent.parent}, which all must share"
+                )
+            if self._scorer is None:
+                plugins.load(self._settings.plugins)
+                self._scorer = Scorer(ray.get(self._model[0]), self._settings, threads=1)
+            if not place.exists():
+                journal.save(place, self._scorer.score(part))
+        except (Error, OSError) as error:
+            return {"number": item["number"], "error": str(error)}
+        return {"number": item["number"], "error": ""}
+
+
+def score(scorer: Scorer, places: Mapping[Part, Path], address: str, actors: int | None) -> Iterator[Part]:
+    """Yields each part when it is saved."""
+    parts = list(places)
+    if stream := next((part for part in parts if part.is_stream), None):
+        raise InputError(f"--ray reads files that every node sees, and {name_of(stream)} is not one")
+    with unflow.ray.connected(address):
+        import ray
+        import ray.data
+
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        located = [
+            os.path.abspath(name) if os.path.isfile(name) else name for name in scorer.settings.plugins
+        ]
+        settings = dataclasses.replace(scorer.settings, plugins=tuple(located))
+        items = [{"number": at, "work": pickle.dumps((part, places[part]))} for at, part in enumerate(parts)]
+        most = min(actors or len(parts), len(parts))
+        cores = max(1, int(ray.available_resources().get("CPU", 1)))
+        pool = ray.data.ActorPoolStrategy(
+            min_size=1, initial_size=min(most, cores), max_size=most, max_tasks_in_flight_per_actor=2
+        )
+        done = ray.data.from_items(items, override_num_blocks=len(items)).map(
+            ScoreParts, fn_constructor_args=([ray.put(scorer.model)], settings), compute=pool, num_cpus=1
+        )
+        try:
+            for batch in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                for row in batch.to_pylist():
+                    if row["error"]:
+                        raise Error(row["error"])
+                    yield parts[row["number"]]
+        except ray.exceptions.RayError as error:
+            raise Error(f"the Ray job failed: {error}", code="UNKNOWN") from None

@@ -1,0 +1,191 @@
+"""A whole job: which files, where the scores go, and what is left to do."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from unflow import plugins
+from unflow.batch import inputs, journal, results, writers
+from unflow.batch.inputs import STDIN, Part
+from unflow.batch.readers.rows import Problem
+from unflow.batch.scoring import Scored, Scorer
+from unflow.batch.settings import Settings
+from unflow.cpus import available_cpus
+from unflow.errors import FileError, InputError
+from unflow.model import load
+
+_REJECTS = pa.schema(
+    {"file": pa.string(), "row": pa.int64(), "column": pa.string(), "error": pa.string(), "data": pa.string()}
+)
+
+
+@dataclass(frozen=True)
+class Destination:
+    output: str | None = None
+    """None is standard output."""
+    output_format: str | None = None
+    rejects: str | None = None
+    as_bytes: tuple[str, ...] = ()
+
+
+@dataclass
+class Summary:
+    scored: int = 0
+    rejected: int = 0
+    skipped: int = 0
+    """Blank rows, and those above a header."""
+    resumed: int = 0
+    """Parts that an earlier run had finished."""
+
+
+def run(
+    settings: Settings,
+    sources: Sequence[str],
+    destination: Destination,
+    *,
+    threads: int | None = None,
+    ray: str | None = None,
+    actors: int | None = None,
+    progress: bool = False,
+) -> Summary:
+    """`ray` is a cluster's address, or "local" to start one."""
+    kind = destination.output_format or (
+        writers.format_of(destination.output) if destination.output else "jsonl"
+    )
+    if destination.rejects:
+        writers.format_of(destination.rejects)
+    files = inputs.expand(sources)
+    parts = inputs.split(files, settings.input_format)
+    plugins.load(settings.plugins)
+    model = load(settings.model, settings.tags, threads=1)
+    output = _check_destination(destination, [*files, *map(str, journal.model_files(model.path))])
+    scorer, summary = Scorer(model, settings, threads or available_cpus()), Summary()
+    if unknown := set(destination.as_bytes) - {*settings.keep, *scorer.caller.outputs}:
+        raise InputError(f"--bytes: {min(unknown)!r} is neither an output nor a kept column")
+    total = None if any(part.is_stream for part in parts) else sum(part.size for part in parts)
+    with contextlib.ExitStack() as stack:
+        bar = stack.enter_context(
+            tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=not progress)
+        )
+        folder = (
+            output.with_name(f".{output.name[:200]}.unflow")
+            if output
+            else Path(f".{uuid.uuid4().hex}.unflow").absolute()
+        )
+        notes = journal.Journal(folder, settings, model.path) if output or ray else None
+        if notes:
+            stack.callback(notes.remove_if_empty if output else notes.remove)
+        if notes and (ray or len(parts) > 1):
+            places = {part: notes.place_of(part) for part in parts}
+            left = {part: place for part, place in places.items() if not place.exists()}
+            summary.resumed = len(parts) - len(left)
+            bar.update(sum(part.size for part in parts if part not in left))
+            if ray and left:
+                from unflow.batch import cluster
+
+                for part in cluster.score(scorer, left, ray, actors):
+                    bar.update(part.size)
+            for part, place in {} if ray else left.items():
+                journal.save(place, _shown(scorer, part, bar))
+            blocks = itertools.chain.from_iterable(map(journal.restore, places.values()))
+        else:
+            blocks = itertools.chain.from_iterable(_shown(scorer, part, bar) for part in parts)
+        empty = results.empty_table(settings.keep, scorer.caller.outputs)
+        _write(blocks, empty, destination, kind, output, folder, summary)
+        if notes:
+            notes.remove()
+    return summary
+
+
+def _shown(scorer: Scorer, part: Part, bar: Any) -> Iterator[Scored]:
+    start, rows = bar.n, 0
+    for scored in scorer.score(part):
+        rows += scored.table.num_rows if scored.table else 0
+        if not bar.disable:
+            bar.set_postfix_str(f"{rows:,} rows of {os.path.basename(part.names[0])}", refresh=False)
+            bar.update(start + int(scored.progress * part.size) - bar.n)
+        yield scored
+
+
+def _check_destination(destination: Destination, files: Sequence[str]) -> Path | None:
+    """Where the output goes, past any link."""
+    targets = {
+        name: Path(os.path.realpath(name)) for name in (destination.output, destination.rejects) if name
+    }
+    if destination.rejects and destination.output and len(set(targets.values())) < 2:
+        raise InputError("the output and the rejects must be different files")
+    read = {}
+    for name in files:
+        with contextlib.suppress(OSError, ValueError):
+            status = os.fstat(sys.stdin.fileno()) if name == STDIN else os.stat(name)
+            read[status.st_dev, status.st_ino] = name
+    for name, path in targets.items():
+        if not path.parent.is_dir():
+            raise FileError(f"cannot write {name}: there is no folder {path.parent}", code="NOT_FOUND")
+        if path.exists() and not path.is_file():
+            raise FileError(f"cannot write {name}: it is not a regular file")
+        if path.exists() and (path.stat().st_dev, path.stat().st_ino) in read:
+            raise InputError(f"{name} is also an input, and would be replaced. Write somewhere else")
+    if not destination.output:
+        with contextlib.suppress(OSError, ValueError):
+            status = os.fstat(sys.stdout.fileno())
+            if (name := read.get((status.st_dev, status.st_ino), "")) and os.path.isfile(name):
+                raise InputError(f"standard output goes to {name}, which is also an input")
+    return targets.get(destination.output or "")
+
+
+def _write(
+    blocks: Iterable[Scored],
+    empty: pa.Table,
+    destination: Destination,
+    kind: str,
+    output: Path | None,
+    folder: Path,
+    summary: Summary,
+) -> None:
+    """The rejects land first, so that whoever sees the output finds them too."""
+    with contextlib.ExitStack() as stack:
+        stream = (
+            stack.enter_context(journal.whole_or_nothing(output, folder)) if output else sys.stdout.buffer
+        )
+        scores = stack.enter_context(contextlib.closing(writers.Writer(stream, kind, destination.as_bytes)))
+        rejects, first = None, None
+        if destination.rejects:
+            path = Path(os.path.realpath(destination.rejects))
+            is_beside = output and output.parent == path.parent
+            file = stack.enter_context(journal.whole_or_nothing(path, folder if is_beside else path.parent))
+            rejects = stack.enter_context(
+                contextlib.closing(writers.Writer(file, writers.format_of(destination.rejects)))
+            )
+        for scored in blocks:
+            summary.skipped += scored.skipped
+            if scored.table is not None:
+                scores.write(scored.table)
+                summary.scored += scored.table.num_rows
+            if rejects and scored.problems:
+                rejects.write(_as_table(scored.problems))
+                summary.rejected, first = summary.rejected + len(scored.problems), first or scored.problems[0]
+        if first and not summary.scored:
+            raise InputError(f"every row fails. The first: {first}")
+        scores.finish(empty)
+        if rejects:
+            rejects.finish(_REJECTS.empty_table())
+        stream.flush()
+
+
+def _as_table(problems: Sequence[Problem]) -> pa.Table:
+    def printable(cell: Any) -> Any:
+        return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell or None
+
+    return pa.table([list(map(printable, cells)) for cells in zip(*problems)], schema=_REJECTS)

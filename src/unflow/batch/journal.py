@@ -1,0 +1,106 @@
+"""A hidden folder beside the output, with the scores of each finished part.
+
+A part's file is named for all that its scores depend on, so one that exists is never out of date.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from unflow.batch.inputs import Part
+from unflow.batch.readers.rows import Problem
+from unflow.batch.scoring import Scored
+from unflow.batch.settings import Settings
+from unflow.errors import FileError
+
+_DONE = ".done"
+
+
+@contextlib.contextmanager
+def whole_or_nothing(path: Path, folder: Path) -> Iterator[IO[bytes]]:
+    """Writes in `folder`, which is on the same file system, and renames when all is on the disk."""
+    partial = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        with open(partial, "xb") as stream:
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _stamps(paths: Iterable[str | Path]) -> list[object]:
+    stamps: list[object] = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            stamps.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return stamps
+
+
+def model_files(model: Path) -> list[Path]:
+    """Of a SavedModel's folder, or of a graph and the checkpoint beside it."""
+    if not model.is_dir():
+        return sorted(
+            path
+            for path in model.parent.iterdir()
+            if path.name.startswith(f"{model.stem}.")
+            and (path == model or path.suffix.startswith((".index", ".data-")))
+        )
+    return sorted([*model.glob("saved_model.*"), *model.glob("variables/*"), *model.glob("assets/**/*")])
+
+
+class Journal:
+    def __init__(self, folder: Path, settings: Settings, model: Path) -> None:
+        self.folder = folder
+        files = _stamps([*model_files(model), *settings.plugins])
+        self._job = (importlib.metadata.version("unflow"), dataclasses.replace(settings, model=""), files)
+        try:
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise FileError(f"cannot write in {folder.parent}: {error.strerror}") from None
+
+    def place_of(self, part: Part) -> Path:
+        content = uuid.uuid4() if part.is_stream else _stamps(part.paths)
+        return self.folder / (hashlib.sha256(ascii((self._job, part, content)).encode()).hexdigest() + _DONE)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+
+def save(place: Path, blocks: Iterable[Scored]) -> None:
+    """An Arrow stream for each block, since blocks may differ in their columns' types."""
+    with whole_or_nothing(place, place.parent) as stream:
+        for scored in blocks:
+            table = pa.table({}) if scored.table is None else scored.table
+            table = table.replace_schema_metadata({"notes": json.dumps([scored.problems, scored.skipped])})
+            with pa.ipc.new_stream(stream, table.schema) as writer:
+                writer.write_table(table)
+
+
+def restore(place: Path) -> Iterator[Scored]:
+    with pa.OSFile(os.fsencode(place)) as stream:
+        while stream.tell() < stream.size():
+            table = pa.ipc.open_stream(stream).read_all()
+            problems, skipped = json.loads(table.schema.metadata[b"notes"])
+            table = table.replace_schema_metadata(None) if table.num_columns else None
+            yield Scored(table, [Problem(*each) for each in problems], skipped)

@@ -1,0 +1,90 @@
+"""How a CSV or TSV file is laid out, told from its first rows and the names that the model wants."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from typing import NamedTuple
+
+from unflow.batch.readers.rows import Request
+from unflow.errors import InputError
+from unflow.model.tables.matching import folded
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+_MOST_TITLE_ROWS = 100
+_SAMPLE_BYTES = 1 << 20
+_MOST_SAMPLE_CELLS = 50_000
+
+
+class Layout(NamedTuple):
+    columns: list[str]
+    delimiter: str
+    decimal: str
+    header_row: int
+    data_start: int
+    padding: int
+    """How many spaces follow every delimiter, as in `a, b, c`."""
+
+
+class _Header(NamedTuple):
+    matches: int
+    row: int
+    cells: list[str]
+    delimiter: str
+    end: int
+
+
+def detect(block: bytes, request: Request, usual: str) -> Layout:
+    settings = request.settings
+    lines = block[: max(_SAMPLE_BYTES, block.find(b"\n") + 1)].splitlines(keepends=True)
+    text = [line.decode(errors="replace") for line in lines]
+
+    def parse(delimiter: str, start: int, most: int, padded: bool = True) -> list[tuple[list[str], int]]:
+        quoting = csv.QUOTE_MINIMAL if settings.quotes else csv.QUOTE_NONE
+        reader = csv.reader(text[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=padded)
+        rows = []
+        with contextlib.suppress(csv.Error):  # A huge cell ends the sample.
+            for cells in itertools.islice(reader, most):
+                rows.append((cells, reader.line_num))
+        return rows
+
+    candidates = [
+        _Header(len({folded(cell) for cell in cells if cell in request}), row, cells, delimiter, end)
+        for delimiter in settings.delimiter or usual + _DELIMITERS.replace(usual, "")
+        for row, (cells, end) in enumerate(parse(delimiter, 0, _MOST_TITLE_ROWS), 1)
+        if any(cell.strip() for cell in cells)
+    ]
+    if not candidates:
+        raise InputError("it has no header")
+    header = max(candidates, key=lambda each: (each.matches, -each.row, len(each.cells)))
+    delimiter, columns = header.delimiter, header.cells
+    if len(columns) == 1 and header.matches and not settings.delimiter:
+        if rival := next((each for each in candidates if each.matches and len(each.cells) > 1), None):
+            raise InputError(
+                f"row {header.row} and row {rival.row} could each be the header. "
+                "Remove the title, or put the cells of a single column in quotes"
+            )
+        delimiter = _NO_DELIMITER
+    sample = [cells for cells, _ in parse(delimiter, header.end, 1 + _MOST_SAMPLE_CELLS // len(columns))]
+    numeric = [at for at, column in enumerate(columns) if request.is_number(column)]
+    numbers = [cells[at].strip() for cells in sample if len(cells) == len(columns) for at in numeric]
+    spaces = re.findall(f"{re.escape(delimiter)}( *)", text[header.end - 1].rstrip(f"{delimiter} \r\n"))
+    padding = min(map(len, spaces), default=0)
+    decimal = settings.decimal or _decimal_mark(numbers, delimiter)
+    return Layout(columns, delimiter, decimal, header.row, sum(map(len, lines[: header.end])), padding)
+
+
+def _decimal_mark(numbers: list[str], delimiter: str) -> str:
+    """The one that some number shows beyond doubt, or else the one that goes with the delimiter."""
+    text = "\n".join(numbers)
+    shown = [
+        mark
+        for mark in ".,"
+        if re.search(
+            rf"(?m)^(?![^\d\n]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$)[^{mark}\n[]*[{mark}]\d+([eE].*)?$", text
+        )
+    ]
+    return shown[0] if len(shown) == 1 else "," if delimiter == ";" else "."

@@ -1,0 +1,255 @@
+"""From rows to scores: in order, on every core, and with each failing row found."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from unflow.batch import readers, results
+from unflow.batch.inputs import Part
+from unflow.batch.readers.binary import FILE_COLUMN
+from unflow.batch.readers.rows import WHOLE_COLUMN, Problem, Request, Rows
+from unflow.batch.settings import Settings
+from unflow.dtypes import Array
+from unflow.errors import Error, InputError
+from unflow.model import Model
+from unflow.model.api import DEFAULT_SIGNATURE
+from unflow.model.tables.caller import Binding, caller_for
+from unflow.model.tables.cells import Uneven, plain
+from unflow.model.tables.matching import BadRows, find, no_column
+from unflow.model.tables.numbers import Dialect, from_numpy
+
+_MOST_BATCH_ROWS = 1024
+_BATCH_BYTES = 512 << 10
+_BATCHES_PER_TASK = 4
+_ROW_FAULTS = ("INVALID_ARGUMENT", "OUT_OF_RANGE", "DATA_LOSS")
+
+
+class Scored(NamedTuple):
+    table: pa.Table | None
+    problems: list[Problem]
+    skipped: int = 0
+    progress: float = 0.0
+    """How much of its part is done."""
+
+
+class Scorer:
+    def __init__(self, model: Model, settings: Settings, threads: int) -> None:
+        names = list(model.signatures)
+        if not names:
+            raise InputError(f"{model.path} has no signature, so nothing says which columns it takes")
+        signature = settings.signature or (names[0] if len(names) == 1 else DEFAULT_SIGNATURE)
+        self.model, self.settings, self.threads = model, settings, threads
+        self.caller = caller = caller_for(model, signature, settings.outputs)
+        self.request = Request(settings, caller)
+        known = [want.name for want in (*caller.inputs, *caller.features)]
+        if unknown := [name for name in settings.renamed if name not in known]:
+            raise InputError(f"--column: the model has no input {unknown[0]!r}. It takes {known}")
+        if not known:
+            raise InputError(f"signature {signature!r} has no inputs")
+        if both := [name for name in settings.keep if name in caller.outputs]:
+            raise InputError(f"--keep {both[0]}: the model has an output of that name")
+
+    def score(self, part: Part) -> Iterator[Scored]:
+        """Raises an Error for the first row that fails, unless rows may be rejected."""
+        waiting: collections.deque[Future[Scored]] = collections.deque()
+        pool, most = None, 0
+        try:
+            for task in self._tasks(part):
+                if pool is None:  # The first task runs alone: it compiles, and shows whether there is state.
+                    yield self._checked(task.run())
+                    stateful = any(each.uses_state for each in self.caller.entry.variants.values())
+                    threads = 1 if stateful else self.threads
+                    pool, most = (
+                        ThreadPoolExecutor(threads) if self.caller.entry.variants else None,
+                        3 * threads,
+                    )
+                    continue
+                waiting.append(pool.submit(task.run))
+                while len(waiting) > most or (waiting and waiting[0].done()):
+                    yield self._checked(waiting.popleft().result())
+            while waiting:
+                yield self._checked(waiting.popleft().result())
+        finally:
+            if pool:
+                pool.shutdown(cancel_futures=True)
+
+    def _checked(self, scored: Scored) -> Scored:
+        if scored.problems and not self.settings.reject_rows:
+            raise InputError(str(scored.problems[0]))
+        return scored
+
+    def _tasks(self, part: Part) -> Iterator[_Task]:
+        name, layout, columns = readers.name_of(part), None, None
+        for rows in readers.read(part, self.request):
+            count = rows.table.num_rows
+            if (count or not rows.problems) and rows.table.num_columns and rows.table.column_names != layout:
+                try:
+                    layout, columns = rows.table.column_names, self._columns(rows)
+                except InputError as error:
+                    raise InputError(f"{name}: {error}") from None
+            batch = self._batch(rows, columns) if count and columns else _Batch(1, False, False)
+            step = batch.rows * min(_BATCHES_PER_TASK, max(1, count // (batch.rows * self.threads)))
+            problems = collections.deque(sorted(rows.problems, key=lambda problem: problem.row))
+            for start in range(0, max(count, 1), step):
+                stop, before = min(start + step, count), []
+                while problems and (stop == count or problems[0].row < rows.numbers[stop]):
+                    before.append(problems.popleft())
+                yield _Task(self, name, rows, columns, batch, np.arange(start, stop), before)
+
+    def _columns(self, rows: Rows) -> _Columns:
+        names, caller = rows.table.column_names, self.caller
+        if rows.are_whole and caller.only_string:
+            binding = Binding({caller.only_string: [names.index(WHOLE_COLUMN)]}, False)
+        else:
+            binding = caller.bind(names, self.settings.renamed)
+        keep = self.settings.keep
+        if rows.files and FILE_COLUMN not in caller.outputs:
+            keep = tuple(dict.fromkeys([FILE_COLUMN, *keep]))
+        places: dict[str, Any] = {name: find(name, names, keep) for name in keep}
+        if absent := [name for name, at in places.items() if at is None]:
+            raise no_column(absent, names, names)
+        return _Columns(binding, places)
+
+    def _batch(self, rows: Rows, columns: _Columns) -> _Batch:
+        sources, caller = columns.binding.sources, self.caller
+        fed = [caller.only_string] if columns.binding.as_examples and caller.only_string else sources
+        shapes = [caller.signature.inputs[want.name].shape for want in fed]
+        if () in shapes or (rows.are_whole and shapes == [None] and rows.files):
+            return _Batch(1, False, True)
+        if fixed := [shape[0] for shape in shapes if shape and shape[0]]:
+            return _Batch(fixed[0], True, False)
+        size = sum(rows.table.column(at).nbytes for places in sources.values() for at in places)
+        fitting = max(1, _BATCH_BYTES * rows.table.num_rows // max(size, 1))
+        return _Batch(
+            self.settings.batch_size or min(_MOST_BATCH_ROWS, 1 << fitting.bit_length() - 1), False, False
+        )
+
+
+class _Columns(NamedTuple):
+    binding: Binding
+    kept: dict[str, int]
+
+
+class _Batch(NamedTuple):
+    rows: int
+    is_fixed: bool
+    """Whether the model takes just that many."""
+    is_scalar: bool
+    """Whether the model takes one row, without an axis for rows."""
+
+
+class _Task:
+    """A few batches. Rows are named by their positions in `rows`."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        name: str,
+        rows: Rows,
+        columns: Any,
+        batch: _Batch,
+        chosen: Array,
+        problems: list[Problem],
+    ) -> None:
+        self.caller, self.settings, self.name, self.rows = scorer.caller, scorer.settings, name, rows
+        self.columns, self.batch, self.chosen, self.problems = columns, batch, chosen, problems
+        self.dialect = Dialect(rows.decimal, self.settings.missing, self.settings.list_separator)
+        self.scores: list[tuple[Array, dict[str, pa.Array]]] = []
+
+    def run(self) -> Scored:
+        try:
+            self._convert(self.chosen)
+        except Error as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        self.problems.sort(key=lambda problem: problem.row)
+        is_first = not len(self.chosen) or self.chosen[0] == 0
+        return Scored(self._table(), self.problems, self.rows.skipped * is_first, self.rows.progress or 0.0)
+
+    def _take(self, table: pa.Table, chosen: Array) -> pa.Table:
+        is_run = chosen[-1] - chosen[0] + 1 == len(chosen)
+        return table.slice(chosen[0], len(chosen)) if is_run else table.take(from_numpy(chosen))
+
+    def _convert(self, chosen: Array) -> None:
+        while len(chosen):
+            try:
+                prepared = self.caller.prepare(
+                    self._take(self.rows.table, chosen), self.columns.binding, self.dialect
+                )
+            except BadRows as error:
+                for at, reason in error.reasons.items():
+                    self._reject(chosen[at], error.column, reason)
+                chosen = np.delete(chosen, list(error.reasons))
+                continue
+            except Uneven as error:  # Padding would be a guess, so rows of each shape go together.
+                assert error.groups is not None
+                for group in np.unique(error.groups):
+                    self._convert(chosen[error.groups == group])
+                return
+            for start in range(0, len(chosen), self.batch.rows):
+                self._call(prepared, chosen, start, min(start + self.batch.rows, len(chosen)))
+            return
+
+    def _call(self, prepared: Any, chosen: Array, start: int, stop: int) -> None:
+        """Halves a batch that fails, until the rows at fault stand alone."""
+        if self.problems and not self.settings.reject_rows:
+            if self.rows.numbers[chosen[start]] >= min(problem.row for problem in self.problems):
+                return
+        size = self.batch.rows if self.batch.is_fixed else stop - start
+        try:
+            outputs = self.caller.call(prepared, start, stop, size)
+        except Error as error:
+            if error.code not in _ROW_FAULTS:
+                raise
+            if stop - start == 1:
+                reason = min(error.reasons.values()) if isinstance(error, BadRows) else str(error)
+                return self._reject(chosen[start], "", reason)
+            self._call(prepared, chosen, start, (start + stop) // 2)
+            return self._call(prepared, chosen, (start + stop) // 2, stop)
+        columns = {
+            name: results.column(
+                name, value, self.caller.outputs[name], size, self.batch.is_fixed, self.batch.is_scalar
+            )
+            for name, value in outputs.items()
+        }
+        self.scores.append(
+            (chosen[start:stop], {name: each[: stop - start] for name, each in columns.items()})
+        )
+
+    def _reject(self, at: int, column: str, reason: str) -> None:
+        rows, data = self.rows, ""
+        if self.settings.reject_rows and not rows.files:
+            cells = {
+                name: cells[at].as_py() for name, cells in zip(rows.table.column_names, rows.table.columns)
+            }
+            cells.pop(WHOLE_COLUMN, None)
+            data = json.dumps(cells, ensure_ascii=False, default=_printable)
+        self.problems.append(
+            Problem(rows.files[at] if rows.files else self.name, int(rows.numbers[at]), column, reason, data)
+        )
+
+    def _table(self) -> pa.Table | None:
+        if not self.scores:
+            return None
+        positions = np.concatenate([chosen for chosen, _ in self.scores])
+        scores = pa.concat_tables([pa.table(each) for _, each in self.scores], promote_options="permissive")
+        if (positions[1:] < positions[:-1]).any():
+            scores, positions = scores.take(from_numpy(positions.argsort())), np.sort(positions)
+        kept = (
+            self._take(self.rows.table.select(list(self.columns.kept.values())), positions)
+            if self.columns.kept
+            else None
+        )
+        columns = [*(map(plain, kept.columns) if kept else ()), *scores.combine_chunks().columns]
+        return pa.Table.from_arrays(columns, [*self.columns.kept, *scores.column_names])
+
+
+def _printable(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

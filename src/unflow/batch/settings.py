@@ -1,0 +1,27 @@
+"""What a job is told."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides which scores a file gives. Each is an option of `unflow predict`."""
+
+    model: str
+    tags: tuple[str, ...] | None = None
+    plugins: tuple[str, ...] = ()
+    signature: str | None = None
+    outputs: tuple[str, ...] | None = None
+    keep: tuple[str, ...] = ()
+    renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    batch_size: int | None = None
+    reject_rows: bool = False
+
+    input_format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool = True
+    decimal: str | None = None
+    missing: float | None = None
+    list_separator: str | None = None

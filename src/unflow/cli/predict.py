@@ -1,0 +1,132 @@
+"""Score the rows of files.
+
+INPUT is a CSV, TSV, JSON Lines, Parquet, npy, npz or TFRecord file, which may be gzipped; an image or a
+sound; a folder; a glob; or - for standard input. Columns meet the model's inputs by name.
+"""
+
+import argparse
+import codecs
+import os
+import sys
+
+from unflow.cli import options
+from unflow.errors import Error
+
+_INPUT_FORMATS = ("csv", "tsv", "jsonl", "parquet", "npy", "npz", "tfrecord", "files")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("inputs", metavar="INPUT", nargs="+")
+    add("-o", "--output", help="a .csv, .tsv, .jsonl or .parquet file (JSON Lines on standard output)")
+    add("--output-format", choices=("csv", "tsv", "jsonl", "parquet"), help="(by the output's suffix)")
+    names = {"metavar": "NAME,...", "type": options.tags, "action": "extend", "default": []}
+    add("--keep", **names, help="columns to carry through, such as ids")  # type: ignore[arg-type]
+    add("--outputs", **names, help="the outputs to compute (all)")  # type: ignore[arg-type]
+    add("--bytes", **names, help="outputs that are not text: binary in Parquet, else base64")  # type: ignore[arg-type]
+    add("--rejects", metavar="FILE", help="write the rows that fail here, and score the rest")
+    add("--signature", metavar="NAME", help="(serving_default, or the only one)")
+    add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
+    add("-q", "--quiet", action="store_true", help="show no progress bar and no summary")
+    options.add_plugin(parser)
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--format", choices=_INPUT_FORMATS, help="(by content and suffix); with files, each file is one row")
+    what = "read an input from another column, or from several; may be repeated"
+    add("--column", metavar="INPUT=COLUMN,...", type=_mapping, action="append", default=[], help=what)
+    add("--encoding", type=_encoding, default="utf-8", help="of text files (utf-8)")
+    add("--delimiter", metavar="CHAR", type=_delimiter, help="(the header's: comma, semicolon, tab or bar)")
+    add("--no-quotes", action="store_true", help="quotes are ordinary characters")
+    add("--decimal", metavar="MARK", choices=(".", ","), help="the decimal mark (as the numbers show)")
+    add("--missing", metavar="NUMBER", type=float, help="stands in for missing numbers; may be nan")
+    add("--list-separator", metavar="TEXT", help="between the values of a cell that holds several")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--batch-size", metavar="ROWS", type=options.positive, help="rows in a call (1024, fewer if large)")
+    add("--threads", metavar="N", type=options.positive, help="calls at once (the cores)")
+    add(
+        "--ray",
+        metavar="ADDRESS",
+        nargs="?",
+        const="local",
+        help="run on this Ray cluster, or on a new local one",
+    )
+    add("--actors", metavar="N", type=options.positive, help="the most Ray actors (one for each free core)")
+
+
+def _mapping(text: str) -> tuple[str, tuple[str, ...]]:
+    name, _, columns = text.partition("=")
+    if not options.tags(columns):
+        raise argparse.ArgumentTypeError(f"{text!r} is not INPUT=COLUMN")
+    return name.strip(), options.tags(columns)
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding") from None
+    return codecs.lookup(text).name
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text in ("\\t", "tab") else text
+    if len(text) != 1 or not text.isascii() or text in '"\r\n\0':
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be a delimiter, which is one ASCII character")
+    return text
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = None if arguments.output == "-" else arguments.output
+    if "" in (output, arguments.rejects, arguments.ray):
+        raise Error("--output, --rejects and --ray cannot be empty")
+    if arguments.actors and not arguments.ray:
+        raise Error("--actors needs --ray")
+    if arguments.output_format == "parquet" and not output and sys.stdout.isatty():
+        raise Error("Parquet is not for a terminal: give --output")
+    if arguments.ray:
+        import unflow.ray  # noqa: F401 (names its extra before any work is done)
+    from unflow.batch import job
+    from unflow.batch.settings import Settings
+
+    settings = Settings(
+        model=arguments.model,
+        tags=arguments.tags,
+        plugins=tuple(arguments.plugin),
+        signature=arguments.signature,
+        outputs=tuple(dict.fromkeys(arguments.outputs)) or None,
+        keep=tuple(dict.fromkeys(arguments.keep)),
+        renamed=dict(arguments.column),
+        batch_size=arguments.batch_size,
+        reject_rows=bool(arguments.rejects),
+        input_format=arguments.format,
+        encoding=arguments.encoding,
+        delimiter=arguments.delimiter,
+        quotes=not arguments.no_quotes,
+        decimal=arguments.decimal,
+        missing=arguments.missing,
+        list_separator=arguments.list_separator,
+    )
+    destination = job.Destination(output, arguments.output_format, arguments.rejects, tuple(arguments.bytes))
+    watched = sys.stderr.isatty() and not arguments.quiet and bool(output or not sys.stdout.isatty())
+    try:
+        summary = job.run(
+            settings,
+            arguments.inputs,
+            destination,
+            threads=arguments.threads,
+            ray=arguments.ray,
+            actors=arguments.actors,
+            progress=watched,
+        )
+    except BrokenPipeError:  # As under `head`. Python would fail again when it flushes at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    notes = [
+        summary.rejected and f"{summary.rejected:,} rejected, see {arguments.rejects}",
+        summary.skipped and f"{summary.skipped:,} blank or title rows skipped",
+        summary.resumed and f"{summary.resumed:,} parts taken from an earlier run",
+    ]
+    if not arguments.quiet and (watched or any(notes)):
+        print("; ".join([f"{summary.scored:,} rows scored", *filter(None, notes)]), file=sys.stderr)

@@ -1,0 +1,139 @@
+"""unflow on Ray: a cluster that keeps to itself, and the HTTP server as a Ray Serve deployment."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from unflow.cpus import available_cpus
+from unflow.errors import Error
+from unflow.extras import require
+
+require("ray", "Running on Ray")
+
+__all__ = ["application", "connected", "init"]
+
+_ONGOING_REQUESTS = 64
+
+
+def init(address: str = "local", **options: Any) -> None:
+    """`ray.init` without usage reports or probes of the network. "local" starts a cluster on loopback.
+
+    `options` are those of `ray.init`.
+    """
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Despite its name, this is what makes Ray take loopback for its address on any system. Otherwise it
+    # finds the address by a socket to 8.8.8.8. A driver that joins a cluster takes its node's address.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # It is read once, and Ray may have been imported before.
+    options = {"logging_level": logging.WARNING, **options}
+    if address == "local":
+        # Ray asks Google's metadata server about any TPU that it finds.
+        resources = {"TPU": 0, **options.get("resources", {})}
+        options = {
+            "num_cpus": available_cpus(),
+            **options,
+            "resources": resources,
+            "include_dashboard": False,
+        }
+    # Even with the dashboard and usage reports off, Ray starts the dashboard's process, whose one task is
+    # then to ask three clouds' metadata servers where it is. No option prevents that.
+    with mock.patch.object(Node, "start_api_server"):
+        try:
+            ray.init(address, **options)
+        except (ConnectionError, ValueError) as error:
+            raise Error(f"cannot use the Ray cluster {address!r}: {error}", code="UNAVAILABLE") from None
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Uses this process's connection if it has one, and otherwise makes one and ends it."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output may be taking the scores.
+        init(address, log_to_driver=False)
+        try:
+            yield
+        finally:
+            sys.modules["ray"].shutdown()
+
+
+class Replica:
+    """The server's HTTP application, on the event loop of a Ray Serve replica."""
+
+    def __init__(self, settings: Any) -> None:
+        from unflow import plugins
+        from unflow.serving import front_ends, server
+        from unflow.serving.catalog import Catalog
+        from unflow.serving.core import Core
+        from unflow.serving.lifecycle import Lifecycle
+        from unflow.serving.scratch import Scratch
+
+        self._scratch = Scratch()
+        plugins.load(settings.plugins)
+        catalog = Catalog(settings)
+        lifecycle = Lifecycle(settings, catalog, self._scratch)
+        lifecycle.start()
+        self._application = front_ends._application(Core(catalog, server._LocalControl(lifecycle)))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        async def below_prefix(scope: dict[str, Any], receive: Any, send: Any) -> None:
+            if scope["type"] != "http":
+                return
+            prefix = scope.get("root_path", "").rstrip("/")
+            path, raw_path = (
+                scope["path"].removeprefix(prefix),
+                scope["raw_path"].removeprefix(prefix.encode()),
+            )
+            await self._application({**scope, "path": path, "raw_path": raw_path}, receive, send)
+
+        return below_prefix
+
+    def __del__(self) -> None:
+        self._scratch.remove()
+
+
+def application(
+    model: str | os.PathLike[str],
+    name: str,
+    *,
+    token: str | None = None,
+    tags: tuple[str, ...] | None = None,
+    plugins: tuple[str, ...] = (),
+    threads: int = 1,
+    **options: Any,
+) -> Any:
+    """What `ray.serve.run` takes. It answers EAS and REST requests as `unflow serve` does.
+
+    Every node must be able to read `model`. A replica reserves `threads` cores. `options` are those of
+    `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`.
+    """
+    from ray import serve
+
+    from unflow.serving import config_files
+    from unflow.serving.settings import ModelConfig, Settings
+
+    token = os.environ.get("UNFLOW_TOKEN") if token is None else token
+    if token is not None and not token.strip():
+        raise Error("the token is empty. Give one, or leave it out to serve without one")
+    settings = Settings(
+        models=(ModelConfig(name, config_files.absolute(os.path.expanduser(model))),),
+        token=token and token.strip(),
+        tags=tags,
+        plugins=plugins,
+        op_threads=threads,
+        max_queue=options.get("max_ongoing_requests", _ONGOING_REQUESTS),
+    )
+    actor = {"num_cpus": threads, **options.pop("ray_actor_options", {})}
+    options = {"name": name, "max_ongoing_requests": _ONGOING_REQUESTS, "ray_actor_options": actor, **options}
+    return serve.deployment(**options)(serve.ingress()(Replica)).bind(settings)
