@@ -8,8 +8,14 @@ from unflow.errors import DeadlineError, Error, FileError, InputError, Unsupport
 if TYPE_CHECKING:
     from unflow.client import Client
     from unflow.composites import Ragged, Sparse
+    from unflow.formats.weights import read_checkpoint
     from unflow.model import Model, load
     from unflow.ops.custom import op
+    from unflow.tools.checkpoints import write_checkpoint
+    from unflow.tools.export import export_onnx
+    from unflow.tools.inspection import inspect
+    from unflow.tools.profiling import profile
+    from unflow.tools.verification import verify
 
 __all__ = [
     "Client",
@@ -21,8 +27,14 @@ __all__ = [
     "Ragged",
     "Sparse",
     "UnsupportedError",
+    "export_onnx",
+    "inspect",
     "load",
     "op",
+    "profile",
+    "read_checkpoint",
+    "verify",
+    "write_checkpoint",
 ]
 
 # Imported on first use, so that `unflow --help` and a client do not pay for the compiler.
@@ -31,8 +43,14 @@ _HOMES = {
     "Model": "model",
     "Ragged": "composites",
     "Sparse": "composites",
+    "export_onnx": "tools.export",
+    "inspect": "tools.inspection",
     "load": "model",
     "op": "ops.custom",
+    "profile": "tools.profiling",
+    "read_checkpoint": "formats.weights",
+    "verify": "tools.verification",
+    "write_checkpoint": "tools.checkpoints",
 }
 
 

@@ -9,10 +9,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unflow.cli import predict, serve, tf_serving
+from unflow.cli import checkpoint, inspect, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
 
-_COMMANDS: dict[str, Any] = {"predict": predict, "serve": serve, "tf-serving": tf_serving}
+_COMMANDS: dict[str, Any] = {
+    "predict": predict,
+    "serve": serve,
+    "tf-serving": tf_serving,
+    "inspect": inspect,
+    "checkpoint": checkpoint,
+    "profile": profile,
+    "verify": verify,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,16 +2,24 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from unflow import dtypes
-from unflow.dtypes import Array
+from unflow.dtypes import Array, DType
 from unflow.errors import Error, FileError, UnsupportedError
 from unflow.formats import slices
-from unflow.formats.checkpoint import Checkpoint, StoredTensor, check_version, checked_shape
+from unflow.formats.checkpoint import (
+    Checkpoint,
+    StoredTensor,
+    check_version,
+    checked_shape,
+    raw_bytes,
+    read_pieces,
+)
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import os_error, read_range, size_of, unreadable
 from unflow.formats.table import Table
@@ -98,6 +106,23 @@ class Bundle(Checkpoint):
             raise _damaged(path, name, _BAD_CHECKSUM)
         out[...] = items.reshape(out.shape)
 
+    def _stream_part(self, name: str, part: BundleEntryProto, dtype: DType, count: int) -> Iterator[Array]:
+        if dtype.hasobject:
+            yield from super()._stream_part(name, part, dtype, count)
+            return
+        path, _ = self._shards[part.shard_id]
+        crc = 0
+        try:
+            with open(path, "rb") as stream:
+                stream.seek(part.offset)
+                for piece in read_pieces(stream, path, dtype, count):
+                    crc = crc32c(raw_bytes(piece), crc)
+                    yield piece
+        except OSError as error:
+            raise os_error(path, error) from None
+        if mask(crc) != part.crc32c:
+            raise _damaged(path, name, _BAD_CHECKSUM)
+
 
 def _damaged(path: Path, name: str, fault: str) -> FileError:
     return unreadable(path, f"is damaged, or belongs to another checkpoint: tensor {name!r}: {fault}")
@@ -131,7 +156,7 @@ def _item_size(datatype: int) -> int | None:
 
 def _read_numbers(path: Path, offset: int, out: Array) -> int:
     """Read straight into an array. Returns the checksum."""
-    rest = out.reshape(-1).view(np.uint8).data
+    rest = raw_bytes(out)
     crc = 0
     try:
         with open(path, "rb", buffering=0) as stream:

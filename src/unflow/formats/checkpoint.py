@@ -1,12 +1,11 @@
-"""What the two checkpoint formats share: named tensors, each stored whole or in slices."""
+"""What all checkpoint formats share: named tensors, each stored whole or in slices."""
 
-import abc
 import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +14,10 @@ from unflow.dtypes import Array, DType
 from unflow.errors import Error, FileError, UnsupportedError
 from unflow.formats import slices
 from unflow.formats.slices import Region, Shape
-from unflow.proto import TensorShapeProto, VersionDef
+from unflow.proto import DataType, TensorShapeProto, VersionDef
 from unflow.proto.arrays import count_elements
 
+PIECE_BYTES = 4 << 20
 _ALIGNMENT = 64
 _FORMAT_VERSION = 1  # Of both formats.
 
@@ -29,9 +29,23 @@ class StoredTensor:
     parts: dict[Region, Any] = field(default_factory=dict)  # Each format's own note of where a part is.
 
 
-class Checkpoint(Mapping[str, Array], abc.ABC):
+class Streamed(NamedTuple):
+    """A tensor on its way to a file. Its `pieces` are vectors that hold its values in order."""
+
+    name: str
+    datatype: int
+    shape: Shape
+    pieces: Iterator[Array]
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.from_datatype(self.datatype)
+
+
+class Checkpoint(Mapping[str, Array]):
     """Tensors by name. Each look-up reads a fresh array from disk and verifies it; threads may share one."""
 
+    has_checksums = True
     # A Mapping would compare by reading everything.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -77,9 +91,36 @@ class Checkpoint(Mapping[str, Array], abc.ABC):
             )
             raise Error(message, code="RESOURCE_EXHAUSTED") from None
 
-    @abc.abstractmethod
+    def pieces(self, name: str) -> Iterator[Array]:
+        """A tensor's values in order, a few megabytes at a time. A bad checksum is raised after the last.
+
+        Strings, and a variable that was sliced on another axis than its first, come in one piece.
+        """
+        tensor = self._find(name)
+        regions = sorted(tensor.parts)
+        rows = slices.whole(tensor.shape)[1:]
+        if not all(region[1:] == rows for region in regions) or not _tile(regions, math.prod(tensor.shape)):
+            yield self.read(name).reshape(-1)
+            return
+        dtype = dtypes.from_datatype(tensor.datatype)
+        for region in regions:
+            yield from self._stream_part(
+                name, tensor.parts[region], dtype, math.prod(slices.shape_of(region))
+            )
+
+    # A format overrides one of the next two, or both.
+
     def _read_part(self, name: str, part: Any, out: Array) -> None:
-        """Fill `out`, which is contiguous and has the part's shape and dtype."""
+        """Fill `out`, which is contiguous and has the part's size and dtype."""
+        rest = out.reshape(-1)
+        for piece in self._stream_part(name, part, out.dtype, out.size):
+            rest[: len(piece)] = piece
+            rest = rest[len(piece) :]
+
+    def _stream_part(self, name: str, part: Any, dtype: DType, count: int) -> Iterator[Array]:
+        out = _allocate((count,), dtype)
+        self._read_part(name, part, out)
+        yield out
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:
@@ -107,6 +148,29 @@ class Checkpoint(Mapping[str, Array], abc.ABC):
             else:
                 target[...] = self._read_region(name, tensor, region)[slices.index_within(region, common)]
         return out
+
+
+def type_name(datatype: int) -> str:
+    """As in TensorFlow's Python: float32, string, qint8."""
+    datatype = dtypes.without_ref(datatype)
+    if datatype not in DataType.values():
+        return f"type {datatype}"
+    name = DataType.Name(datatype).removeprefix("DT_").lower()
+    return {"float": "float32", "double": "float64", "half": "float16", "invalid": "any"}.get(name, name)
+
+
+def raw_bytes(values: Array) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def read_pieces(stream: IO[bytes], path: Path, dtype: DType, count: int) -> Iterator[Array]:
+    step = math.ceil(PIECE_BYTES / max(dtype.itemsize, 1))
+    for start in range(0, count, step):
+        size = min(step, count - start) * dtype.itemsize
+        data = stream.read(size)
+        if len(data) < size:
+            raise FileError(f"{path} was cut short while it was being read")
+        yield np.frombuffer(data, dtype)
 
 
 def checked_shape(declared: TensorShapeProto) -> Shape:

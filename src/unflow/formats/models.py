@@ -13,7 +13,7 @@ from unflow.formats.files import BY_SUFFIX, KERAS, StrPath, list_folder
 from unflow.formats.graph_files import Kind, parse_graph_file
 from unflow.proto import MetaGraphDef
 
-_SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
+SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
 _NOT_GRAPHS = ("fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb", "batching_params.pbtxt")
 _MAX_LISTED = 8
@@ -33,15 +33,23 @@ def open_model(path: StrPath, tags: str | Iterable[str] | None = None) -> ModelF
 
     `tags` chooses among a SavedModel's meta graphs: by default `serve`, or else the only one.
     """
+    return _open(path, tags, every=False)[0]
+
+
+def open_meta_graphs(path: StrPath, tags: str | Iterable[str] | None = None) -> list[ModelFiles]:
+    """As `open_model`, but without tags it gives every meta graph."""
+    return _open(path, tags, every=tags is None)
+
+
+def _open(path: StrPath, tags: str | Iterable[str] | None, every: bool) -> list[ModelFiles]:
     file = _find_graph_file(path)
     kind, meta_graphs = parse_graph_file(file)
     if kind == "saved_model":
-        meta_graph = _choose(file, meta_graphs, tags)
+        meta_graphs = meta_graphs if every else [_choose(file, meta_graphs, tags)]
         checkpoint = find_checkpoint(file.parent / "variables" / "variables")
     else:
-        meta_graph = meta_graphs[0]
         checkpoint = find_checkpoint(file.with_suffix("")) if kind == "meta_graph" and file.suffix else None
-    return ModelFiles(meta_graph, checkpoint, file.parent, file, kind)
+    return [ModelFiles(meta_graph, checkpoint, file.parent, file, kind) for meta_graph in meta_graphs]
 
 
 def list_versions(base: StrPath) -> dict[int, Path]:
@@ -71,7 +79,7 @@ def _find_graph_file(given: StrPath) -> Path:
 
 def _find_in_folder(folder: Path, *, is_version: bool = False) -> Path:
     names = list_folder(folder)
-    for name in _SAVED_MODEL_NAMES:
+    for name in SAVED_MODEL_NAMES:
         if name in names:
             return folder / name
     if not is_version and (versions := list_versions(folder)):
@@ -83,9 +91,9 @@ def _find_in_folder(folder: Path, *, is_version: bool = False) -> Path:
     if len(graphs) == 1 and not nested:
         return folder / graphs[0]
     if candidates := nested + graphs:
-        listed = ", ".join(candidates[:_MAX_LISTED]) + (", ..." if len(candidates) > _MAX_LISTED else "")
         raise FileError(
-            f"{folder} is not a model itself. Name one of these in it: {listed}", code="NOT_FOUND"
+            f"{folder} is not a model itself. Name one of these in it: {name_some(candidates)}",
+            code="NOT_FOUND",
         )
     if "config.json" in names and "model.weights.h5" in names:
         raise FileError(f"{folder} is {KERAS}")
@@ -97,8 +105,12 @@ def _find_in_folder(folder: Path, *, is_version: bool = False) -> Path:
     raise FileError(f"{folder} has no saved_model.pb, no numbered versions and no graph", code="NOT_FOUND")
 
 
+def name_some(names: list[str]) -> str:
+    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")
+
+
 def _holds_saved_model(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in _SAVED_MODEL_NAMES)
+    return any(os.path.exists(folder / name) for name in SAVED_MODEL_NAMES)
 
 
 def _only_weights(path: Path) -> FileError:

@@ -5,19 +5,22 @@ footer with the place of the index block.
 """
 
 import bisect
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from unflow.errors import Error, FileError
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import read_range, size_of, unreadable
-from unflow.proto.wire import decode_varint
+from unflow.proto.wire import decode_varint, encode_varint
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 MAX_SNAPPY_RATIO = 22  # At best, three bytes stand for 64.
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5  # After each block: how it is compressed, and a checksum.
 _PLAIN, _SNAPPY = 0, 1
+_BLOCK_BYTES = 16 << 10
 _MAX_KEY_RATIO = 64  # Keys share prefixes, but TensorFlow writes every 16th in full.
 
 
@@ -80,6 +83,33 @@ class Table:
             raise Error(f"compression number {stored[size]} is unknown")
         except Error as error:
             raise self.damaged(f"in the block at byte {offset}, {error}") from None
+
+
+def write_table(stream: IO[bytes], entries: Mapping[bytes, bytes]) -> None:
+    places: list[tuple[bytes, bytes]] = []
+    block, size = [], 0
+    for number, (key, value) in enumerate(sorted(entries.items()), 1):
+        block.append((key, value))
+        size += len(key) + len(value)
+        if size >= _BLOCK_BYTES or number == len(entries):
+            places.append((key, _write_block(stream, block)))
+            block, size = [], 0
+    footer = _write_block(stream, []) + _write_block(stream, places)
+    stream.write(footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
+
+
+def _write_block(stream: IO[bytes], entries: list[tuple[bytes, bytes]]) -> bytes:
+    """Every key is written in full, and so is a restart. Returns the block's place."""
+    body, restarts = bytearray(), []
+    for key, value in entries:
+        restarts.append(len(body))
+        body += b"\0" + encode_varint(len(key)) + encode_varint(len(value)) + key + value
+    restarts = restarts or [0]
+    body += struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
+    place = encode_varint(stream.tell()) + encode_varint(len(body))
+    body.append(_PLAIN)
+    stream.write(body + mask(crc32c(body)).to_bytes(4, "little"))
+    return place
 
 
 def _decompress(block: memoryview) -> bytes:

@@ -79,7 +79,7 @@ class Entry:
             variant = self._by_layout[tuple(map(_layout, values))]
         except (KeyError, AttributeError, TypeError):
             values = [convert(feed.name, value, feed.dtype) for feed, value in zip(self.feeds, values)]
-            variant = self._variant_for(values)
+            variant = self.variant_for(values)
         if variant.uses_state or variant.epoch != self.store.epoch:
             return self._call_locked(values)
         try:
@@ -91,7 +91,7 @@ class Entry:
     def _call_locked(self, values: Sequence[Array]) -> list[Array]:
         # Copies both ways, since a variable may keep what it is given and what it gives.
         with self.store.lock:
-            variant = self._variant_for(values)
+            variant = self.variant_for(values)
             try:
                 return [result.copy() for result in variant.run(*[value.copy() for value in values])]
             except Exception as error:
@@ -115,7 +115,7 @@ class Entry:
         explained.node = error.node
         return explained
 
-    def _variant_for(self, arrays: Sequence[Array]) -> Variant:
+    def variant_for(self, arrays: Sequence[Array]) -> Variant:
         shapes = [_assumed_shape(array.shape, feed.shape) for feed, array in zip(self.feeds, arrays)]
         batches = {array.shape[0] for array, shape in zip(arrays, shapes) if shape[:1] == (None,)}
         variant = self._variant(_assumption([array.dtype for array in arrays], shapes, len(batches) == 1))

@@ -1,0 +1,54 @@
+"""Show where a model's time and memory go, by its own nodes and scopes.
+
+It times the first request of --input, or one that is made up from the signature.
+"""
+
+import argparse
+from pathlib import Path
+
+from unflow.cli import options, reporting
+from unflow.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reporting.add_model(parser)
+    reporting.add_requests(parser)
+    add = parser.add_argument
+    add("--runs", metavar="N", type=options.positive, help="calls to time (as many as take a second)")
+    add("--top", metavar="N", type=options.positive, default=20, help="nodes and ops to list (20)")
+    add("--html", metavar="FILE", type=Path, help="write a page with charts")
+    add("--trace", metavar="FILE", type=Path, help="write a trace for Perfetto")
+    add("--run-metadata", metavar="FILE", type=Path, help="write a RunMetadata for TensorFlow's timeline")
+    add("--overwrite", action="store_true", help="replace those files if they exist")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from unflow.formats.replacing import check_free, replacing
+    from unflow.tools import profile_files
+    from unflow.tools.profiling import Profile, profile
+
+    def run_metadata(found: Profile) -> bytes:
+        return profile_files.run_metadata(found).SerializeToString()
+
+    writers = [
+        (arguments.html, profile_files.page),
+        (arguments.trace, profile_files.trace),
+        (arguments.run_metadata, run_metadata),
+    ]
+    paths = [path.resolve() for path, _ in writers if path]
+    if len(set(paths)) < len(paths):
+        raise Error("--html, --trace and --run-metadata need a file each")
+    for path in paths:
+        check_free(path, arguments.overwrite)
+    found = profile(
+        reporting.model_path(arguments),
+        arguments.input,
+        runs=arguments.runs,
+        **reporting.request_settings(arguments),
+    )
+    for path, write in writers:
+        if path:
+            with replacing(path, arguments.overwrite) as stream:
+                content = write(found)
+                stream.write(content.encode() if isinstance(content, str) else content)
+    reporting.report(arguments, found, found.format(arguments.top))

@@ -1,0 +1,122 @@
+"""Finds the first node at which unflow and TensorFlow part."""
+
+import bisect
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from unflow.compiler.evaluator import Schedule
+from unflow.compiler.plan import Options
+from unflow.errors import Error
+from unflow.formats import ModelFiles
+from unflow.graph.nodes import Graph, Node, parse_port
+from unflow.graph.structure import FLOW, Conditional, Loop
+from unflow.model import Model
+from unflow.proto import GraphDef, MetaGraphDef, OpDef
+from unflow.tools.comparing import EXACT, Tolerance, compare
+from unflow.tools.inlining import inline_calls
+from unflow.tools.references import TensorFlow
+from unflow.tools.requests import Call
+
+_TENSORS_AT_ONCE = 256
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_WEIGHTS = ("Const", "Variable", "VariableV2", "ReadVariableOp", "ResourceGather")
+
+
+@dataclass
+class Divergence:
+    node: str
+    op: str
+    tensor: str
+    variables: list[str]
+    """Those that the node reads."""
+    detail: str
+    only_when_compiled: bool = False
+
+    def __str__(self) -> str:
+        reads = f", which reads {', '.join(map(repr, self.variables))}" if self.variables else ""
+        when = " They agree there when unflow runs node by node." if self.only_when_compiled else ""
+        draws = " It draws random numbers." if "Random" in self.op or self.op == "Multinomial" else ""
+        return f"They first part at node {self.node!r} ({self.op}){reads}: {self.detail}.{when}{draws}"
+
+
+def find_divergence(
+    ours: ModelFiles, theirs: ModelFiles, tensorflow: TensorFlow, call: Call, tolerance: Tolerance
+) -> Divergence | None:
+    """Both sides load their model anew, with its calls inlined. Weights must be equal; the rest, close."""
+    feeds, fetches = call.feeds, list(call.fetches.values())
+    graph_def = _inlined(ours, tensorflow, fetches)
+    their_graph = graph_def if theirs is ours else _inlined(theirs, tensorflow, fetches)
+    tensorflow.open(theirs, their_graph.SerializeToString())
+    meta_graph = MetaGraphDef()
+    meta_graph.CopyFrom(ours.meta_graph)
+    meta_graph.graph_def.CopyFrom(graph_def)
+    files, graph = dataclasses.replace(ours, meta_graph=meta_graph), Graph(graph_def.node)
+    schedule = Schedule(graph, list(map(parse_port, fetches)), [], map(parse_port, feeds))
+    shared = {node.name for node in their_graph.node}
+    nodes = [node.name for node in _outermost(schedule) if node.name in shared]
+    # An output that nothing uses, such as batch norm's scratch space, may be anything.
+    used = {str(port) for node in schedule.nodes for port in node.inputs}.union(fetches)
+    tensors = [name for name in tensorflow.ask("outputs_of", nodes) if name in used and name not in feeds]
+
+    changes_state = any(variant.uses_state for variant in call.entry.variants.values())
+
+    def first_among(model: Model, names: list[str]) -> Divergence | None:
+        wanted, _ = tensorflow.run(feeds, names)
+        for name, got, want in zip(names, model.run(names, feeds), wanted):
+            node = graph[parse_port(name).node]
+            exact = node.op in _WEIGHTS and not changes_state
+            if (difference := compare(got, want, EXACT if exact else tolerance)).detail:
+                return Divergence(node.name, node.op, name, _variables_of(node, graph), str(difference))
+        return None
+
+    model = Model(files, Options(compile=False))
+    for start in range(0, len(tensors), _TENSORS_AT_ONCE):
+        if found := first_among(model, tensors[start : start + _TENSORS_AT_ONCE]):
+            return found
+    # Then compiling made the difference. Fetching many tensors at once would undo its fusions.
+    model = Model(files, call.entry.options)
+    first = bisect.bisect_left(tensors, True, key=lambda name: first_among(model, [name]) is not None)
+    found = first_among(model, [tensors[first]]) if first < len(tensors) else None
+    return found and dataclasses.replace(found, only_when_compiled=True)
+
+
+def _inlined(files: ModelFiles, tensorflow: TensorFlow, fetches: list[str]) -> GraphDef:
+    graph_def = files.meta_graph.graph_def
+    names = {node.op for function in graph_def.library.function for node in function.node_def}
+    try:
+        return inline_calls(
+            graph_def, fetches, map(OpDef.FromString, tensorflow.ask("op_defs", sorted(names)))
+        )
+    except LookupError as error:
+        raise Error(f"a function of {files.path} refers to {error}, which TensorFlow does not know") from None
+
+
+def _outermost(schedule: Schedule) -> Iterator[Node]:
+    """In order, the nodes outside branches and loops, and those that close them."""
+    if schedule.steps is None:
+        behind_flow: set[str] = set()
+        for node in schedule.nodes:
+            if node.op in FLOW or not behind_flow.isdisjoint(
+                [*(port.node for port in node.inputs), *node.controls]
+            ):
+                behind_flow.add(node.name)
+        ends = {port.node for port in schedule.fetches}
+        yield from (node for node in schedule.nodes if node.name not in behind_flow or node.name in ends)
+    for step in schedule.steps or ():
+        if isinstance(step, Conditional):
+            yield from (merge for merge, _ in step.merges)
+        elif isinstance(step, Loop):
+            yield from (node for variable in step.variables for node in variable.exits)
+        elif step.op not in FLOW:
+            yield step
+
+
+def _variables_of(node: Node, graph: Graph) -> list[str]:
+    names = []
+    for source in [graph[port.node] for port in node.inputs] or [node]:
+        while source.op == "Identity":
+            source = graph[source.inputs[0].node]
+        if source.op in _VARIABLES:
+            names.append(source.attr("shared_name", b"").decode(errors="replace") or source.name)
+    return list(dict.fromkeys(names))

@@ -1,0 +1,267 @@
+"""The calls that `profile` and `verify` make: read from a file, or made up from a signature."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from unflow import proto
+from unflow.compiler.plan import Options
+from unflow.cpus import available_cpus
+from unflow.dtypes import Array
+from unflow.errors import Error, FileError, InputError
+from unflow.formats import ModelFiles, read_records
+from unflow.formats.checksums import crc32c, mask
+from unflow.formats.files import StrPath, read_range, size_of, unreadable
+from unflow.formats.weights import read_checkpoint
+from unflow.graph.nodes import Graph, parse_port
+from unflow.model import Model
+from unflow.model.api import DEFAULT_SIGNATURE
+from unflow.model.conversion import convert, flatten
+from unflow.model.entry import Entry
+from unflow.serving import json_tensors
+from unflow.signatures import Signature, TensorSpec
+from unflow.tools.made_up import make_up
+from unflow.tools.runnable import guess_signature
+
+Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass
+class Request:
+    inputs: Any
+    """Values by name, or the value of a signature's only input."""
+    signature: str = ""
+    outputs: Sequence[str] = ()
+    response: dict[str, Array] | None = None
+    """What a log says that the answer was."""
+    is_regression: bool = False
+
+
+@dataclass
+class Call:
+    """A request, fitted to the model."""
+
+    signature: Signature
+    """With only the outputs that are wanted."""
+    entry: Entry
+    values: list[Array]
+    """For the entry's feeds."""
+
+    @property
+    def feeds(self) -> dict[str, Array]:
+        return {str(feed.port): value for feed, value in zip(self.entry.feeds, self.values)}
+
+    @property
+    def fetches(self) -> dict[str, str]:
+        """The tensor behind each result's name. A sparse or ragged output has several."""
+        return {
+            f"{name}[{position}]" if spec.components else name: str(parse_port(part.tensor))
+            for name, spec in self.signature.outputs.items()
+            for position, part in enumerate(spec.components or [spec])
+        }
+
+
+class Caller:
+    """Calls a model by `signature` and for `outputs`, where a request names none."""
+
+    def __init__(
+        self, files: ModelFiles, threads: int | None, signature: str | None, outputs: Sequence[str]
+    ) -> None:
+        self.files, self.options = files, Options(threads=threads or available_cpus())
+        self.model = Model(files, self.options)
+        self._name, self._outputs = signature, [outputs] if isinstance(outputs, str) else outputs
+        self._entries: dict[Any, tuple[Signature, Entry]] = {}
+
+    def made_up(self, batch: int, seed: int = 0) -> Call:
+        signature, entry = self._prepared(Request({}))
+        return Call(signature, entry, make_up(signature, entry, batch, seed))
+
+    def fit(self, request: Request) -> Call:
+        signature, entry = self._prepared(request)
+        given = self._named(request.inputs)
+        if given is None and len(signature.inputs) != 1:
+            raise InputError(f"the request must name its inputs, which are {list(signature.inputs)}")
+        given = {
+            **signature.defaults,
+            **(dict.fromkeys(signature.inputs, request.inputs) if given is None else given),
+        }
+        if given.keys() != signature.inputs.keys():
+            unknown = [f"there is no input {name!r}" for name in given if name not in signature.inputs]
+            missing = [
+                f"input {name!r} ({spec}) is missing"
+                for name, spec in signature.inputs.items()
+                if name not in given
+            ]
+            raise InputError(f"{entry.what}: {'; '.join(unknown + missing)}")
+        values = [
+            part
+            for name, spec in signature.inputs.items()
+            for part in (flatten(name, given[name], spec) if spec.components else [given[name]])
+        ]
+        return Call(
+            signature, entry, [convert(f.name, value, f.dtype) for f, value in zip(entry.feeds, values)]
+        )
+
+    def _named(self, inputs: Any) -> Mapping[str, Any] | None:
+        if not isinstance(inputs, Mapping):
+            return None
+        return (
+            inputs
+            if self.model.signatures
+            else {str(parse_port(name)): value for name, value in inputs.items()}
+        )
+
+    def _prepared(self, request: Request) -> tuple[Signature, Entry]:
+        name, outputs = request.signature or self._name, tuple(self._outputs or request.outputs)
+        fed = () if self.model.signatures else tuple(self._named(request.inputs) or ())
+        if (name, outputs, fed) not in self._entries:
+            signature = self._stored(name, outputs) if self.model.signatures else self._guessed(outputs, fed)
+            what = f"signature {signature.name!r}" if signature.name else "the graph"
+            self._entries[name, outputs, fed] = (
+                signature,
+                self.model.entry(what, signature.inputs, signature.outputs),
+            )
+        return self._entries[name, outputs, fed]
+
+    def _stored(self, name: str | None, outputs: Sequence[str]) -> Signature:
+        signatures = self.model.signatures
+        name = name or (next(iter(signatures)) if len(signatures) == 1 else DEFAULT_SIGNATURE)
+        if name not in signatures:
+            raise InputError(f"the model has no signature {name!r}: it has {list(signatures)}")
+        present = signatures[name].outputs
+        if unknown := [output for output in outputs if output not in present]:
+            raise InputError(f"signature {name!r} has no output {unknown[0]!r}: it has {list(present)}")
+        return dataclasses.replace(
+            signatures[name], outputs={key: present[key] for key in outputs or present}
+        )
+
+    def _guessed(self, outputs: Sequence[str], fed: Sequence[str]) -> Signature:
+        if self._name:
+            raise InputError("the model has no signatures: name the tensors to compute as outputs")
+        graph_def = self.files.meta_graph.graph_def
+        graph = Graph(graph_def.node)
+        if unknown := [name for name in outputs if parse_port(name).node not in graph]:
+            raise InputError(f"the graph has no tensor {unknown[0]!r}")
+        guess = guess_signature(graph_def, graph, outputs)
+        if not guess.outputs:
+            raise InputError("the graph has no likely outputs: name the tensors to compute")
+        inputs: dict[str, TensorSpec] = {name: self.model.spec(name) for name in fed} or {
+            name: spec
+            for name, spec in guess.inputs.items()
+            if graph[parse_port(name).node].op != "PlaceholderWithDefault"
+        }
+        # A graph's only input may have a default too.
+        return dataclasses.replace(guess, inputs=inputs or guess.inputs)
+
+
+def read_requests(source: Requests) -> Iterator[Request]:
+    if not isinstance(source, str | os.PathLike):
+        yield from map(Request, [source] if isinstance(source, Mapping) else source)
+        return
+    path = Path(source)
+    size, suffix = size_of(path), path.suffix.lower()
+    head = read_range(path, 0, 64)
+    try:
+        if suffix == ".npz":
+            yield Request(dict(read_checkpoint(path)))
+        elif suffix == ".npy":
+            yield Request(np.load(path, allow_pickle=False))
+        elif head[8:12] == mask(crc32c(head[:8])).to_bytes(4, "little"):
+            for record in read_records(path):
+                yield from _from_log(record)
+        elif suffix in (".json", ".jsonl", ".ndjson") or re.match(rb"(\xef\xbb\xbf)?\s*\{\s*\"", head):
+            yield from map(_from_json, _documents(read_range(path, 0, size).decode("utf-8-sig")))
+        else:
+            eas = proto.PredictRequest.FromString(read_range(path, 0, size))
+            if not eas.inputs:
+                raise DecodeError
+            yield Request(_arrays(eas.inputs), eas.signature_name, eas.output_filter[:])
+    except FileError:
+        raise
+    except DecodeError:
+        raise unreadable(
+            path, "is not JSON, npz, npy, a log of PredictionLog records or an EAS PredictRequest"
+        ) from None
+    except (Error, ValueError, EOFError, RecursionError) as error:
+        raise unreadable(path, f"does not hold requests: {error}") from None
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """One JSON value, or one after another."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> Any:
+        if len(named := dict(pairs)) < len(pairs):
+            raise InputError(f"an object has a key twice, among {[key for key, _ in pairs]}")
+        return json_tensors.to_bytes(named) if json_tensors.is_b64(named) else named
+
+    decoder, position = json.JSONDecoder(object_pairs_hook=unique), 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        document, position = decoder.raw_decode(text, space.end())
+        yield document
+
+
+def _from_json(document: Any) -> Request:
+    """The body of a REST request, or simply the inputs by name."""
+    if not isinstance(document, dict):
+        raise InputError('each must be an object: the inputs by name, or with "inputs" or "instances"')
+    if document.keys() - {"signature_name"} not in ({"inputs"}, {"instances"}):
+        return Request(document)
+    rows, name = document.get("instances"), str(document.get("signature_name", ""))
+    if not (isinstance(rows, list) and rows and isinstance(rows[0], dict)):
+        return Request(document.get("inputs", rows), name)
+    if any(not isinstance(row, dict) or row.keys() != rows[0].keys() for row in rows):
+        raise InputError("every instance must have the same inputs")
+    return Request({key: [row[key] for row in rows] for key in rows[0]}, name)
+
+
+def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: np.array(proto.to_array(tensor)) for name, tensor in tensors.items()}
+
+
+def _from_log(record: bytes) -> Iterator[Request]:
+    from unflow.proto import serving
+
+    log = serving.PredictionLog.FromString(record)
+    kind = log.WhichOneof("log_type")
+    if kind not in ("predict_log", "classify_log", "regress_log", "multi_inference_log"):
+        raise InputError(
+            f"a record is {f'a {kind}, which cannot be replayed' if kind else 'no PredictionLog'}"
+        )
+    request, response = getattr(log, kind).request, getattr(log, kind).response
+    if kind == "predict_log":
+        name = request.model_spec.signature_name
+        yield Request(
+            _arrays(request.inputs), name, request.output_filter[:], _arrays(response.outputs) or None
+        )
+    elif kind == "multi_inference_log":
+        for position, task in enumerate(request.tasks):
+            result = response.results[position] if position < len(response.results) else None
+            which = result and result.WhichOneof("result")
+            yield _from_examples(request.input, task.model_spec, getattr(result, which) if which else None)
+    else:
+        yield _from_examples(request.input, request.model_spec, response.result)
+
+
+def _from_examples(given: Any, model_spec: Any, result: Any) -> Request:
+    context = given.example_list_with_context.context.SerializeToString()
+    examples = given.example_list.examples or given.example_list_with_context.examples
+    serialized = np.array([context + example.SerializeToString() for example in examples], object)
+    request = Request({"inputs": serialized}, model_spec.signature_name)
+    if regressions := getattr(result, "regressions", None):
+        request.response = {"outputs": np.array([each.value for each in regressions], np.float32)}
+        request.is_regression = True
+    elif rows := getattr(result, "classifications", None):
+        request.response = {
+            "classes": np.array([[each.label.encode() for each in row.classes] for row in rows], object),
+            "scores": np.array([[each.score for each in row.classes] for row in rows], np.float32),
+        }
+    return request

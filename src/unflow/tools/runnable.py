@@ -1,0 +1,189 @@
+"""What a graph offers and whether unflow can run it, judged without its weights and without running it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from unflow.compiler.evaluator import FLOW_OPS, Schedule
+from unflow.errors import Error
+from unflow.formats import ModelFiles
+from unflow.graph.nodes import FunctionRef, Graph, Library, Node, parse_port
+from unflow.graph.pruning import PLACEHOLDERS, reached
+from unflow.graph.signature_defs import declared
+from unflow.graph.structure import Conditional, Loop, Step
+from unflow.model.restoring import initialisers, listed_assets
+from unflow.ops import registry
+from unflow.ops.refusals import why_unsupported
+from unflow.proto import DT_BOOL, DT_INT64, GraphDef, NodeDef
+from unflow.signatures import Signature, TensorSpec
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_NOT_RESULTS = ("NoOp", "Assert", "Switch", "Exit", "ControlTrigger", "Print", "PrintV2")
+_HOUSEKEEPING = ("Save", "Restore", "Assign", "Apply", "Summary", "Enqueue", "Initialize", "Import")
+_FIXED_TYPES = {"ArgMax": DT_INT64, "ArgMin": DT_INT64} | dict.fromkeys(
+    ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), DT_BOOL
+)
+_KEEP_TYPE = (
+    "Identity",
+    "Softmax",
+    "Sigmoid",
+    "Tanh",
+    "Relu",
+    "Add",
+    "AddV2",
+    "BiasAdd",
+    "Mul",
+    "MatMul",
+    "Reshape",
+)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    node: str
+    op: str
+    reason: str
+    certain: bool
+    """False if it lies in a branch or loop that a call may not enter."""
+
+
+class Judge:
+    def __init__(self, files: ModelFiles, graph: Graph) -> None:
+        self._graph, self._library = graph, Library(files.meta_graph.graph_def)
+        self._functions: dict[str, list[Obstacle]] = {}
+        saver = files.meta_graph.saver_def
+        targets = initialisers(files)
+        fed = [asset.tensor_info.name for asset in listed_assets(files.meta_graph)]
+        if files.checkpoint is not None and saver.restore_op_name:
+            targets, fed = [*targets, saver.restore_op_name], [*fed, saver.filename_tensor_name]
+        self._on_loading = self._of_call([], [name.partition(":")[0] for name in targets], fed)
+
+    def obstacles(self, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[Obstacle]:
+        found = self._on_loading + self._of_call(tensors_of(outputs), [], tensors_of(inputs))
+        return list(dict.fromkeys(found))
+
+    def _of_call(self, fetches: list[str], targets: list[str], fed: list[str]) -> list[Obstacle]:
+        try:
+            ports = list(map(parse_port, fetches))
+            return list(self._of_schedule(Schedule(self._graph, ports, targets, map(parse_port, fed))))
+        except Error as error:
+            return [Obstacle("", "", str(error), True)]
+
+    def _of_schedule(self, schedule: Schedule) -> Iterator[Obstacle]:
+        if schedule.steps is None:
+            return self._of_steps(schedule.nodes, False)
+        return self._of_steps(schedule.steps, True)
+
+    def _of_steps(self, steps: Iterable[Step], certain: bool) -> Iterator[Obstacle]:
+        for step in steps:
+            if isinstance(step, Conditional):
+                yield from self._of_steps([*step.branches[0], *step.branches[1]], False)
+            elif isinstance(step, Loop):
+                yield from self._of_steps([*step.test, *step.body], False)
+            elif step.op not in FLOW_OPS:
+                if reason := self._objection(step):
+                    yield Obstacle(step.name, step.op, reason, certain)
+                    continue
+                always = certain and (step.op in _CALLS or step.op in self._library.messages)
+                for called in self._called(step):
+                    for each in self._of_function(called):
+                        yield Obstacle(each.node, each.op, each.reason, each.certain and always)
+
+    def _objection(self, node: Node) -> str:
+        op = registry.find(node.op)
+        if op is None:
+            return "" if node.op in self._library.messages else why_unsupported(node.op)
+        if node.op in ("Placeholder", "PlaceholderV2"):
+            return "it must be fed, and is not an input"
+        for name in node.attr_names():
+            known = name in op.keywords or name[:1] == "_" or name in op.ignored or "*" in op.ignored
+            if not known and not node.is_type_attr(name):
+                return f"its attr {name!r} is not supported"
+        return ""
+
+    def _called(self, node: Node) -> Iterator[FunctionRef]:
+        attrs = {name: node.raw_attr(name) for name in node.attr_names()}
+        if registry.find(node.op) is None:
+            yield FunctionRef(node.op, attrs)
+            return
+        for name, value in attrs.items():
+            if name[:1] != "_" and (value.HasField("func") or value.list.func):
+                yield from node.attr(name) if value.list.func else [node.attr(name)]
+
+    def _of_function(self, ref: FunctionRef) -> list[Obstacle]:
+        if ref.name not in self._library.messages and registry.find(ref.name):
+            return []
+        if ref.name not in self._functions:
+            function = self._library.instantiate(ref)
+            effects = [
+                name for name, op in function.graph.ops() if (found := registry.find(op)) and found.effect
+            ]
+            targets = function.control_results + effects
+            schedule = Schedule(function.graph, function.results, targets, arguments=function.arguments)
+            self._functions[ref.name] = []  # For a function that calls itself.
+            self._functions[ref.name] = list(dict.fromkeys(self._of_schedule(schedule)))
+        return self._functions[ref.name]
+
+
+def tensors_of(specs: Iterable[TensorSpec]) -> list[str]:
+    return [part.tensor for spec in specs for part in spec.components or [spec]]
+
+
+def likely_outputs(graph_def: GraphDef, graph: Graph) -> list[str]:
+    """The nodes that nothing uses, that depend on a placeholder, and that do no saving or training."""
+    users: dict[str, list[str]] = {}
+    for node in graph_def.node:
+        for source in node.input:
+            users.setdefault(source.removeprefix("^").partition(":")[0], []).append(node.name)
+    ops = dict(graph.ops())
+
+    def after(names: list[str]) -> set[str]:
+        found = set(names)
+        while names:
+            names = list({user for name in names for user in users.get(name, ()) if user not in found})
+            found.update(names)
+        return found
+
+    chores = [name for name, op in ops.items() if any(word in op for word in _HOUSEKEEPING)]
+    leaves = [
+        node.name
+        for node in graph_def.node
+        if node.name not in users
+        and node.op not in (*_NOT_RESULTS, *PLACEHOLDERS)
+        and not _is_pivot(node, ops)
+    ]
+    fed = after([name for name, op in ops.items() if op in PLACEHOLDERS])
+    saving = after([name for name in chores if "Save" in ops[name] or "Summary" in ops[name]]).union(chores)
+    leaves = [name for name in leaves if name not in saving]
+    return [name for name in leaves if name in fed] or leaves
+
+
+def _is_pivot(node: NodeDef, ops: dict[str, str]) -> bool:
+    return node.op == "Identity" and any(
+        ops.get(each.partition(":")[0]) == "Switch" for each in node.input[:1]
+    )
+
+
+def guess_signature(graph_def: GraphDef, graph: Graph, outputs: Iterable[str] = ()) -> Signature:
+    """For a graph without signatures: these outputs or the likely ones, and the placeholders they need."""
+    ports = [parse_port(name) for name in list(outputs) or likely_outputs(graph_def, graph)]
+    needed = [node for node in reached(graph, ports, []) if node.op in PLACEHOLDERS]
+    inputs = {
+        f"{node.name}:0": declared(TensorSpec(f"{node.name}:0", 0, None), graph, graph_def.versions.producer)
+        for node in needed
+    }
+    return Signature("", inputs, {str(port): _stated(graph[port.node], port.position or 0) for port in ports})
+
+
+def _stated(node: Node, position: int) -> TensorSpec:
+    """What a node's own attrs say of an output."""
+    attrs = node.attr_names()
+    naming = ["DstT", "out_type", "output_type", "dtype", *["T"] * (node.op in _KEEP_TYPE)]
+    datatype = next(
+        (node.raw_attr(name).type for name in naming if name in attrs), _FIXED_TYPES.get(node.op, 0)
+    )
+    shapes = node.attr("_output_shapes", ())
+    return TensorSpec(
+        f"{node.name}:{position}",
+        0 if position else datatype,
+        shapes[position] if position < len(shapes) else None,
+    )

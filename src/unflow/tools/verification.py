@@ -1,0 +1,270 @@
+"""Runs the same requests on unflow and on a reference, and compares the answers."""
+
+import contextlib
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from unflow.dtypes import Array
+from unflow.errors import Error, InputError, UnsupportedError
+from unflow.formats import open_model
+from unflow.formats.files import StrPath
+from unflow.tools.comparing import Difference, Tolerance, compare
+from unflow.tools.divergence import Divergence, find_divergence
+from unflow.tools.references import Log, Reference, Refusal, Service, TensorFlow
+from unflow.tools.requests import Call, Caller, Request, Requests, read_requests
+from unflow.tools.text import counted, in_seconds, shown, table
+
+_MADE_UP_BATCHES = (1, 2, 8)
+_TIMED_CALLS = 15
+_MOST_MISMATCHES_KEPT, _MOST_MISMATCHES_SHOWN = 1000, 10
+
+
+@dataclass
+class OutputReport:
+    signature: str
+    name: str
+    largest_difference: float = 0
+    values: int = 0
+    agrees: bool = True
+
+
+@dataclass
+class Mismatch:
+    request: int
+    """Counted from 1."""
+    output: str | None
+    detail: str
+
+
+@dataclass
+class Verification:
+    model: str
+    reference: str
+    source: str
+    passed: bool = False
+    requests: int = 0
+    mismatched: int = 0
+    refused_by_both: int = 0
+    outputs: list[OutputReport] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    seconds: float | None = None
+    reference_seconds: float | None = None
+    divergence: Divergence | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        if self.mismatched:
+            return f"the answers differ for {self.mismatched:,} of {counted(self.requests, 'request')}"
+        if not self.passed:
+            return "nothing was compared, since both sides refuse every request"
+        refused = (
+            f", and both sides refuse the other {self.refused_by_both:,}" if self.refused_by_both else ""
+        )
+        return f"the answers agree for {counted(self.requests - self.refused_by_both, 'request')}{refused}"
+
+    def __str__(self) -> str:
+        lines = [shown(f"{self.model} against {self.reference}, on {self.source}"), ""]
+        rows = [
+            (
+                o.signature,
+                o.name,
+                f"{o.values:,}",
+                f"{o.largest_difference:.3g}",
+                "ok" if o.agrees else "DIFFERS",
+            )
+            for o in self.outputs
+        ]
+        lines += (
+            [*table([("signature", "output", "values", "largest difference", ""), *rows], {2, 3}), ""]
+            if rows
+            else []
+        )
+        if self.seconds:
+            theirs = f", reference {in_seconds(self.reference_seconds)}" if self.reference_seconds else ""
+            lines.append(f"Median latency: unflow {in_seconds(self.seconds)}{theirs}")
+        for each in self.mismatches[:_MOST_MISMATCHES_SHOWN]:
+            output = "" if each.output is None else f", output {each.output!r}"
+            lines.append(shown(f"Request {each.request}{output}: {each.detail}"))
+        lines += map(shown, [*filter(None, [self.divergence]), *self.notes])
+        return "\n".join([*lines, f"{'PASS' if self.passed else 'FAIL'}: {self.verdict}"])
+
+
+def verify(
+    path: StrPath,
+    requests: Requests | None = None,
+    *,
+    python: StrPath | None = None,
+    url: str | None = None,
+    log: StrPath | None = None,
+    reference_model: StrPath | None = None,
+    token: str | None = None,
+    ca_file: str | None = None,
+    tags: str | Iterable[str] | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] = (),
+    batch: int | None = None,
+    threads: int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    limit: int | None = None,
+) -> Verification:
+    """Hold a model against TensorFlow in the interpreter `python`, the service at `url`, or a `log`.
+
+    `requests` is a file or dicts of inputs. Without, they are the model's warm-up requests, or else made
+    up. `reference_model` is what TensorFlow loads, if not the same model. The result's `passed` is the verdict.
+    """
+    if [python, url, log].count(None) != 2:
+        raise InputError("name one reference: an interpreter with TensorFlow, a URL or a prediction log")
+    if reference_model is not None and python is None:
+        raise InputError("a reference model is for TensorFlow to load, so it needs an interpreter")
+    if log is not None and requests is not None:
+        raise InputError("a log brings its own requests")
+    if batch is not None and (log is not None or requests is not None):
+        raise InputError("a batch size is for made-up requests, not for given ones")
+    files = open_model(path, tags)
+    theirs = files if reference_model is None else open_model(reference_model, tags)
+    caller = Caller(files, threads, signature, outputs)
+    source, calls = _calls(caller, requests if log is None else log, batch, bool(signature))
+    reference: Reference = Log()
+    if python is not None:
+        reference = TensorFlow(os.fspath(python), caller.options.threads)
+    elif url is not None:
+        reference = Service(url, token, ca_file)
+    with contextlib.closing(reference):
+        if isinstance(reference, TensorFlow):
+            reference.open(theirs)
+        report = Verification(str(caller.model.path), reference.name, source)
+        comparison = _Comparison(report, reference, Tolerance(rtol, atol))
+        for request, call in itertools.islice(calls, limit):
+            comparison.add(request, call)
+        if not report.requests:
+            raise InputError(f"there is no request in {source}")
+        comparison.finish()
+        if comparison.first_unequal and isinstance(reference, TensorFlow):
+            try:
+                report.divergence = find_divergence(
+                    files, theirs, reference, comparison.first_unequal, comparison.tolerance
+                )
+                report.notes += (
+                    []
+                    if report.divergence
+                    else ["On freshly loaded models, no node differs for that request."]
+                )
+            except Error as error:
+                report.notes.append(f"The node at which they part could not be found: {error}")
+    return report
+
+
+def _calls(
+    caller: Caller, requests: Requests | None, batch: int | None, has_signature: bool
+) -> tuple[str, Iterator[tuple[Request, Call]]]:
+    warm_up = caller.files.folder / "assets.extra" / "tf_serving_warmup_requests"
+    if requests is None and batch is None and not has_signature and warm_up.is_file():
+        requests = warm_up
+    if requests is None:
+        sizes = [batch] * len(_MADE_UP_BATCHES) if batch else _MADE_UP_BATCHES
+        made_up = ((Request({}), caller.made_up(rows, seed)) for seed, rows in enumerate(sizes))
+        return "requests made up from the signature", made_up
+
+    def fitted(number: int, request: Request) -> tuple[Request, Call]:
+        try:
+            return request, caller.fit(request)
+        except InputError as error:
+            raise InputError(f"request {number}: {error}") from None
+
+    source = os.fspath(requests) if isinstance(requests, str | os.PathLike) else "the given requests"
+    return source, itertools.starmap(fitted, enumerate(read_requests(requests), 1))
+
+
+class _Comparison:
+    def __init__(self, report: Verification, reference: Reference, tolerance: Tolerance) -> None:
+        self.report, self.reference, self.tolerance = report, reference, tolerance
+        self.first_unequal: Call | None = None
+        self._outputs: dict[tuple[str, str], OutputReport] = {}
+        self._answered: list[tuple[Request, Call]] = []
+        self._times: list[tuple[float, float | None]] = []
+
+    def add(self, request: Request, call: Call) -> None:
+        report = self.report
+        report.requests += 1
+        ours = theirs = None
+        try:
+            got, seconds = _timed(call)
+        except UnsupportedError:
+            raise
+        except Error as error:
+            ours = error
+        try:
+            want, their_seconds = self.reference.answer(request, call)
+        except Refusal as error:
+            theirs = error
+        if ours and theirs:
+            report.refused_by_both += 1
+            report.notes = report.notes or [f"Both sides refuse request {report.requests}: {ours}"]
+            return
+        if ours or theirs:
+            found = [
+                Mismatch(
+                    report.requests,
+                    None,
+                    f"only {'unflow' if ours else 'the reference'} fails: {ours or theirs}",
+                )
+            ]
+        else:
+            self._times.append((seconds, their_seconds))
+            if len(self._answered) < _TIMED_CALLS:
+                self._answered.append((request, call))
+            found = list(self._compare(request, call, got, want))
+            if found and self.first_unequal is None:
+                self.first_unequal = call
+        report.mismatched += bool(found)
+        report.mismatches += found[: _MOST_MISMATCHES_KEPT - len(report.mismatches)]
+
+    def _compare(
+        self, request: Request, call: Call, got: dict[str, Array], want: dict[str, Array]
+    ) -> Iterator[Mismatch]:
+        for name, array in got.items():
+            difference = Difference(detail="the reference does not give it")
+            if name in want:
+                # A regression's reply has no shape.
+                difference = compare(
+                    array.ravel() if request.is_regression else array, want[name], self.tolerance
+                )
+            output = self._outputs.setdefault(
+                (call.signature.name, name), OutputReport(call.signature.name, name)
+            )
+            output.largest_difference = max(output.largest_difference, difference.largest)
+            output.values += difference.count
+            if difference.detail:
+                output.agrees = False
+                yield Mismatch(self.report.requests, name, str(difference))
+
+    def finish(self) -> None:
+        report = self.report
+        report.outputs = list(self._outputs.values())
+        report.passed = not report.mismatched and report.refused_by_both < report.requests
+        if not self._times:
+            return
+        times = self._times[1:] or self._times  # The first call compiles, on either side.
+        changes_state = any(v.uses_state for _, call in self._answered for v in call.entry.variants.values())
+        if len(times) < _TIMED_CALLS and not changes_state:
+            again = itertools.islice(itertools.cycle(self._answered), _TIMED_CALLS)
+            pairs = list(again)
+            # One side after the other, since each one's threads spin for a while after a call.
+            theirs = [self.reference.answer(request, call)[1] for request, call in pairs]
+            times = list(zip([_timed(call)[1] for _, call in pairs], theirs))
+        report.seconds = statistics.median(ours for ours, _ in times)
+        known = [seconds for _, seconds in times if seconds is not None]
+        report.reference_seconds = statistics.median(known) if known else None
+
+
+def _timed(call: Call) -> tuple[dict[str, Array], float]:
+    started = time.perf_counter()
+    results = call.entry(call.values)
+    seconds = time.perf_counter() - started
+    return dict(zip(call.fetches, results)), seconds
