@@ -1,5 +1,6 @@
 """Holds unflow against live TensorFlow, on every path that a graph can take."""
 
+import collections
 import os
 import tempfile
 from pathlib import Path
@@ -111,3 +112,44 @@ def _answers(graph, initialisers, fetches, feeds, fails):
             return None
     assert fails is not True, "TensorFlow did not raise"
     return want
+
+
+def compiled(build, *inputs, shapes=None):
+    """As `check`, which runs with the rewrites on and off. Returns how often the plan uses each primitive."""
+    inputs = list(map(np.asarray, inputs))
+    shapes = shapes or [[None, *x.shape[1:]][: x.ndim] for x in inputs]
+    check(build, *inputs, shapes=shapes)
+    with tf.Graph().as_default() as graph:
+        feeds = [tf.compat.v1.placeholder(tf.as_dtype(x.dtype), s) for x, s in zip(inputs, shapes)]
+        fetches = tf.nest.flatten(build(*feeds))
+        initialisers = [tf.compat.v1.global_variables_initializer(), tf.compat.v1.tables_initializer()]
+    model = load_graph(graph)
+    model.run([], targets=[op.name for op in initialisers])
+    model.run([t.name for t in fetches], {feed.name: x for feed, x in zip(feeds, inputs)})
+    return primitives_of(model)
+
+
+def primitives_of(model):
+    """How often the plan that was compiled last uses each primitive."""
+    *_, entry = [*(each.entry for each in model._predictors.values()), *model._entries.values()]
+    *_, variant = entry.variants.values()
+    return collections.Counter(apply.primitive.name for apply in variant.plan.block.walk())
+
+
+def check_saved_model(path, *requests, signature="serving_default"):
+    """Hold a SavedModel against TensorFlow, with the rewrites off and on. Returns the latter's primitives."""
+    loaded = tf.saved_model.load(str(path))
+    function = loaded.signatures[signature]
+    answers = [function(**{name: tf.constant(x) for name, x in request.items()}) for request in requests]
+    for mode in ("staged", "rewritten"):
+        model = unflow.Model(open_model(path), MODES[mode])
+        for request, want in zip(requests, answers):
+            got = model.predict(request, signature)
+            assert got.keys() == want.keys()
+            for name in want:
+                assert_same(got[name], want[name].numpy())
+    return primitives_of(model)
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)

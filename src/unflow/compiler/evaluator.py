@@ -112,10 +112,8 @@ class Evaluator:
 
     def call(self, ref: FunctionRef, *arguments: Tensor) -> Outputs:
         function = self.library.instantiate(ref)
-        if len(arguments) != sum(function.arguments.values()):
-            raise Error(
-                f"function {ref.name!r} takes {sum(function.arguments.values())} tensors, not {len(arguments)}"
-            )
+        if len(arguments) != (expected := sum(function.arguments.values())):
+            raise Error(f"function {ref.name!r} takes {expected} tensors, not {len(arguments)}")
         rest = iter(arguments)
         values = {
             name: Outputs([[next(rest) for _ in range(count)]]) for name, count in function.arguments.items()

@@ -1,4 +1,4 @@
-"""Learns the types that staging cannot work out, such as the rank of a decoded image or of a custom op's result.
+"""Learns the types that staging cannot work out, such as a decoded image's rank or a custom op's dtype.
 
 Whatever follows such a value runs op by op. So a first run notes its type, and the program is
 compiled again on that assumption, behind a guard.

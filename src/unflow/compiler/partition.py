@@ -38,7 +38,7 @@ def _fits(value: Tensor) -> bool:
 
 
 def partition(block: Block, exported: set[Staged], *, lower_all: bool = False) -> list[Apply | Region]:
-    """`exported` are the values that are used after the block. With `lower_all`, whatever the runtime can do goes to it, however little."""
+    """`exported` are used after the block. With `lower_all`, even the smallest region is the runtime's."""
     inputs = {apply: apply.inputs() for apply in block.applies}
     sources = {
         apply: [value.producer for value in values if value.block is block and value.producer]

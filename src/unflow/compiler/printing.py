@@ -48,7 +48,8 @@ def _apply_lines(apply: Apply, steps: Mapping[Block, Sequence[Apply | Region]], 
 
 def _typed(value: Staged) -> str:
     dtype, shape, _ = value.type
-    return f"{value}: {'?' if dtype is None else dtypes.name_of(dtype)}{'[...]' if shape is None else list(shape)}"
+    kind = "?" if dtype is None else dtypes.name_of(dtype)
+    return f"{value}: {kind}{'[...]' if shape is None else list(shape)}"
 
 
 def _brief(value: Any) -> str:

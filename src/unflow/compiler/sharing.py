@@ -1,4 +1,4 @@
-"""Keeps one copy of equal weights and one session for equal regions, across a model's signatures and variants."""
+"""One copy of equal weights, and one session for equal regions, across a model's signatures and variants."""
 
 from __future__ import annotations
 

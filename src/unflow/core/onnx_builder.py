@@ -32,8 +32,15 @@ class Node(NamedTuple):
     domain: str
 
 
+class Subgraph(NamedTuple):
+    """An attribute that is a graph, and the names that it uses."""
+
+    message: Any
+    uses: set[str]
+
+
 class Builder:
-    """An input of a node is a staged value, a constant array, an earlier node's output, or None to skip it."""
+    """A node's input is a staged value, a constant array, an earlier node's output, or None to skip it."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -86,7 +93,7 @@ class Builder:
         self.fail_unless(self.Equal(self.Sub(total, total), np.zeros((), np.float32)))
 
     def at_least(self, x: Any, sizes: Sequence[int]) -> str:
-        """`x`, after a node that fails if an axis is shorter: some kernels end the process on such a tensor."""
+        """`x`, after a node that fails if an axis is shorter: on such a tensor some kernels crash."""
         short = self.cast(self.Less(self.Shape(x), self.int64s(sizes)), dtypes.int32)
         return self.Reshape(x, self.Add(self.Shape(x), self.Gather(self.int64s([0]), short)))
 
@@ -131,7 +138,7 @@ def write_nodes(graph: Any, nodes: Sequence[Node], outputs: Iterable[str]) -> se
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
+            needed.update(node.inputs, *(each.uses for each in node.attrs.values() if type(each) is Subgraph))
             kept.append(node)
     for node in reversed(kept):
         message = graph.node.add(op_type=node.op, input=node.inputs, output=node.outputs, domain=node.domain)
@@ -156,6 +163,9 @@ def describe(info: Any, dtype: DType, shape: Sequence[Any], symbols: dict[str, s
 def _write_attribute(attribute: Any, value: Any) -> None:
     kinds = onnx.AttributeProto
     match value:
+        case Subgraph():
+            attribute.type = kinds.GRAPH
+            attribute.g.CopyFrom(value.message)
         case int():
             attribute.type, attribute.i = kinds.INT, int(value)
         case float():

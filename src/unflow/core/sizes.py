@@ -5,6 +5,7 @@ The normal form is what lets `[batch, 26, 16]` reshaped to `[-1, 416]` come out 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeAlias
 
@@ -142,6 +143,10 @@ def same(a: Dim | None, b: Dim | None) -> bool:
     if isinstance(a, Size):
         return isinstance(b, Size) and (a is b or a.terms == b.terms)
     return a is not None and not isinstance(b, Size) and a == b
+
+
+def product(sizes: Iterable[Any]) -> Any:
+    return math.prod(sizes)
 
 
 def same_shape(a: tuple[Dim | None, ...], b: tuple[Dim | None, ...]) -> bool:

@@ -65,7 +65,7 @@ class Node:
         return list(self._raw)
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """Types are dtypes, strings are bytes, lists are tuples, and shapes are as `decode_shape` gives them."""
+        """Types are dtypes, strings are bytes, lists are tuples, and shapes are `decode_shape`'s."""
         if name not in self._decoded:
             if name not in self._raw:
                 return default

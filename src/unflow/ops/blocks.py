@@ -51,6 +51,15 @@ def DepthToSpace(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> Te
     return in_channels_last(data_format, x, move)
 
 
+def to_batch_order(count: int, rank: int) -> tuple[int, ...]:
+    """From [batch, size, block, size, block, ...] to [*blocks, batch, *sizes, ...]."""
+    return *range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, rank)
+
+
+def from_batch_order(count: int, rank: int) -> tuple[int, ...]:
+    return tuple(map(to_batch_order(count, rank).index, range(rank)))
+
+
 @op
 def SpaceToBatchND(x: Tensor, block_shape: Static, paddings: Tensor) -> Tensor:
     blocks = _block_sizes(block_shape, x)
@@ -59,8 +68,8 @@ def SpaceToBatchND(x: Tensor, block_shape: Static, paddings: Tensor) -> Tensor:
     x = p.pad(x, [(0, 0), *pad_widths(paddings, count), *[(0, 0)] * len(rest)])
     sizes = list(map(_divided, x.shape[1:], blocks))
     tiles = p.reshape(x, [batch, *(each for pair in zip(sizes, blocks) for each in pair), *rest])
-    perm = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, tiles.ndim)]
-    return p.reshape(p.transpose(tiles, perm), [batch * math.prod(blocks), *sizes, *rest])
+    moved = p.transpose(tiles, to_batch_order(count, tiles.ndim))
+    return p.reshape(moved, [batch * math.prod(blocks), *sizes, *rest])
 
 
 @op
@@ -69,8 +78,7 @@ def BatchToSpaceND(x: Tensor, block_shape: Static, crops: Tensor) -> Tensor:
     count = len(blocks)
     batch, sizes, rest = _divided(x.shape[0], math.prod(blocks)), x.shape[1 : count + 1], x.shape[count + 1 :]
     tiles = p.reshape(x, [*blocks, batch, *sizes, *rest])
-    pairs = (each for axis in range(count) for each in (count + 1 + axis, axis))
-    tiles = p.transpose(tiles, [count, *pairs, *range(2 * count + 1, tiles.ndim)])
+    tiles = p.transpose(tiles, from_batch_order(count, tiles.ndim))
     x = p.reshape(tiles, [batch, *(size * block for size, block in zip(sizes, blocks)), *rest])
     for axis, (before, after) in enumerate(pad_widths(crops, count), 1):
         for crop in (before, after):

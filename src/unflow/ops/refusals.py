@@ -9,7 +9,7 @@ from unflow.errors import Origin, UnsupportedError
 
 _REASONS = {
     r"PyFunc|PyFuncStateless|EagerPyFunc": "it calls Python code that the model file does not contain",
-    r"WriteFile|Save|SaveV2|SaveSlices|MergeV2Checkpoints|MatchingFiles": "a model may not write or list files",
+    r"WriteFile|Save(V2|Slices)?|MergeV2Checkpoints|MatchingFiles": "a model may not write or list files",
     r"SimpleML\w+": "it belongs to TensorFlow Decision Forests",
     r"TFText>\w+|TF(Sentencepiece)\w+|Sentencepiece\w+|Wordpiece\w+|RegexSplitWithOffsets|CaseFoldUTF8|NormalizeUTF8\w*"
     r"|\w+TokenizeWithOffsets\w*|SentenceFragments\w*": "it belongs to TensorFlow Text",
@@ -24,15 +24,22 @@ def why_unsupported(op: str) -> str:
     )
 
 
-def refusal(what: str, reasons: Mapping[Origin, str]) -> UnsupportedError:
-    """One error for all the nodes that `what` needs and cannot have."""
+def listed(reasons: Mapping[Origin, str]) -> list[str]:
+    """A line for each op and reason."""
     nodes: dict[tuple[str, str], list[str]] = {}
     for node, reason in reasons.items():
         nodes.setdefault((node.op, reason), []).append(node.name)
-    lines = [f"{what} needs {len(nodes)} op{'s' * (len(nodes) != 1)} that unflow cannot run:"]
+    lines = []
     for (op, reason), names in nodes.items():
         more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
         lines.append(f"  {repr(op)[1:-1]}, at {', '.join(map(repr, names[:_NODES_SHOWN]))}{more}: {reason}.")
+    return lines
+
+
+def refusal(what: str, reasons: Mapping[Origin, str]) -> UnsupportedError:
+    """One error for all the nodes that `what` needs and cannot have."""
+    lines = listed(reasons)
+    lines.insert(0, f"{what} needs {len(lines)} op{'s' * (len(lines) != 1)} that unflow cannot run:")
     lines.append(
         "Supply each op in NumPy with @unflow.op (and --plugin MODULE on the command line), feed its"
         " outputs yourself with model.run, or export the model without that step."

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
@@ -43,6 +44,7 @@ class Op:
         self, name: str, function: Callable[..., Any], outputs: str, ignore: str, effect: bool
     ) -> None:
         self.name, self.function, self.effect = name, function, effect
+        self.module = ""
         self.outputs = outputs.split()
         self.ignored = IGNORED_ATTRS.union(ignore.split())
 
@@ -98,12 +100,21 @@ def op(*names: Any, outputs: str = "", ignore: str = "", effect: bool = False) -
         for name in names or [function.__name__]:
             assert name not in OPS, f"{name} is defined twice"
             OPS[name] = Op(name, function, outputs, ignore, effect)
+            OPS[name].module = _declaring_module()
         return function
 
     if names and callable(names[0]):
         [function], names = names, ()
         return register(function)
     return register
+
+
+def _declaring_module() -> str:
+    """The module whose top level is running, also where a helper of another declares the op for it."""
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals["__name__"]
 
 
 def find(name: str) -> Op | None:

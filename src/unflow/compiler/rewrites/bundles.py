@@ -18,7 +18,7 @@ from unflow.dtypes import Array, DType
 
 
 class Place(NamedTuple):
-    """Where a column lies in a tensor that holds several: along `axis` of a matrix, or with None in a vector."""
+    """Where a column lies among several: along `axis` of a matrix or, with None, in a vector."""
 
     whole: Staged
     axis: int | None
@@ -63,7 +63,7 @@ def joined(columns: Sequence[Tensor]) -> Tensor:
 
 
 class Bundle:
-    """The shapes of some columns. If all have one size, they lie as the rows of a matrix, and else in a vector."""
+    """Some columns' shapes. If all have one size they lie as a matrix's rows, and else in a vector."""
 
     def __init__(self, shapes: Sequence[tuple[Dim, ...]]) -> None:
         self.shapes = shapes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from unflow.compiler.rewrites.linear import per_channel
 from unflow.compiler.rewrites.polynomials import ARITHMETIC, equals, leaves, polynomial
 from unflow.compiler.rewrites.registry import either_way, is_constant, made_by
 from unflow.core import prims as p
+from unflow.core.prims.fused import hard_sigmoid
 from unflow.core.prims.recurrent import Recurrent, gru, lstm
 from unflow.core.sizes import same
 from unflow.core.values import Staged, Tensor
@@ -90,22 +92,32 @@ def _linear(x: Tensor, is_input: IsInput, depth: int = 16) -> Linear | None:
     return whole
 
 
-def _activation(x: Tensor) -> tuple[str, Tensor, slice] | None:
-    """The function's name, its argument, and the columns of the result that `x` is."""
+class Activation(NamedTuple):
+    """`name(argument * slope + offset)[:, columns]`"""
+
+    name: str
+    argument: Tensor
+    columns: slice
+    slope: float = 1
+    offset: float = 0
+
+
+def _activation(x: Tensor) -> Activation | None:
     columns = slice(None)
     if (cut := made_by(x, p.slice_p)) and cut.params["axis"] == 1 and all(map(is_constant, cut.operands[1:])):
         x, columns = (
             cut.operands[0],
             slice(cut.operands[1].item(), cut.operands[2].item(), cut.params["step"]),
         )
-    source = made_by(x, p.sigmoid, p.tanh, p.relu, p.clip)
-    if source is None or (source.primitive is p.clip and source.params != {"low": 0.0, "high": 1.0}):
-        return None
-    return (
-        "HardSigmoid" if source.primitive is p.clip else source.primitive.name.title(),
-        source.operands[0],
-        columns,
-    )
+    if source := made_by(x, p.sigmoid, p.tanh, p.relu):
+        return Activation(source.primitive.name.title(), source.operands[0], columns)
+    if source := made_by(x, hard_sigmoid):
+        return Activation(
+            "HardSigmoid", source.operands[0], columns, source.params["alpha"], source.params["beta"]
+        )
+    if (source := made_by(x, p.clip)) and source.params == {"low": 0.0, "high": 1.0}:
+        return Activation("HardSigmoid", source.operands[0], columns)
+    return None
 
 
 def _activated_factors(x: Tensor) -> list[Tensor]:
@@ -116,11 +128,14 @@ def _gates(values: Sequence[Tensor], is_input: IsInput) -> tuple[list[str], list
     names, linears = [], []
     for value in values:
         activated = _activation(value)
-        linear = activated and _linear(activated[1], is_input)
+        linear = _linear(activated.argument, is_input) if activated else None
         if not activated or not linear:
             return None
-        names.append(activated[0])
-        linears.append(linear.mapped(operator.itemgetter((..., activated[2]))))
+        weights, bias = linear.mapped(operator.itemgetter((..., activated.columns))).mapped(
+            functools.partial(np.multiply, activated.slope)
+        )
+        names.append(activated.name)
+        linears.append(Linear(weights, bias + np.float32(activated.offset)))
     return names, linears
 
 
@@ -145,10 +160,10 @@ def _lstms(h: Staged, following: dict[Staged, Tensor], is_input: IsInput) -> Ite
     product = made_by(following[h], p.multiply)
     for o, squashed in either_way(*product.operands) if product else ():
         output = _activation(squashed)
-        c = next((state for state, new in following.items() if output and new is output[1]), None)
+        c = next((state for state, new in following.items() if output and new is output.argument), None)
         if (
             output is None
-            or output[2] != slice(None)
+            or output[2:] != (slice(None), 1, 0)
             or c is None
             or c.ndim != 2
             or not same(c.shape[0], h.shape[0])
@@ -161,7 +176,7 @@ def _lstms(h: Staged, following: dict[Staged, Tensor], is_input: IsInput) -> Ite
             gates = _gates([i, o, f, new], is_input)
             if gates and len(set(gates[0][:3])) == 1 and (parts := _assembled(gates[1], h, is_input)):
                 inputs, w, r, bias = parts
-                params = {"activations": (gates[0][0], gates[0][3], output[0])}
+                params = {"activations": (gates[0][0], gates[0][3], output.name)}
                 yield Cell(lstm, [h, c], inputs, (w, r, np.concatenate([bias, np.zeros_like(bias)])), params)
 
 

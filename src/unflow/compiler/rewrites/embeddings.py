@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from unflow.compiler.rewrites.sparse import fills_rows_evenly, holds_indices, ma
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.bags import Column, Entries, OneHot, Table, bags
-from unflow.core.sizes import Dim, same, same_shape
+from unflow.core.sizes import Dim, product, same, same_shape
 from unflow.core.tracing import current_trace
 from unflow.core.values import Apply, Tensor, Type
 from unflow.dtypes import Array, float32, int64
@@ -186,7 +185,7 @@ def _filled_bag(
         count, Column(found.table, found.node, combiner), Entries(ids[0], indices, weights and weights[0])
     )
     default = found.table.row(ids[1]) * np.float32(weights[1] if weights else 1)
-    return or_default(fill.outputs[2][:, None], default, bag)
+    return or_default(p.expand_dims(fill.outputs[2], 1), default, bag)
 
 
 @rewrite(sparse_segment_reduce)
@@ -215,7 +214,7 @@ def combine_weighted_rows(data: Tensor, segments: Tensor, *, combiner: str) -> T
         return None
 
     def weights_in(x: Tensor) -> tuple[Tensor, Any] | None:
-        return _unfilled(unreshaped(x), fill) if same_shape(x.shape, (segments.shape[0], 1)) else None
+        return _unfilled(unreshaped(x), fill) if x.ndim == 2 and same(x.shape[1], 1) else None
 
     ones = LookUp(_ONE, None, fill.node)
     if weights := weights_in(data):
@@ -232,7 +231,40 @@ def combine_weighted_rows(data: Tensor, segments: Tensor, *, combiner: str) -> T
 @host(lambda indices, shape: Type(int64, (indices.shape[0], 1)))
 def flat_places(indices: Array, shape: Array) -> Array:
     sizes = shape.tolist()
-    return indices.dot([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])[:, None]
+    return indices.dot([product(sizes[axis + 1 :]) for axis in range(len(sizes))])[:, None]
+
+
+def _before_selection(entries: Entries, keep: Tensor, places: Tensor) -> tuple[Entries, Tensor] | None:
+    """The ids and weights from before they were cut down to `places`, and the mask of those that count."""
+    given = [entries.ids, entries.weights, keep]
+    parts: Any = [None if x is None else selection(x) for x in given]
+    if any(x is not None and not (part and part[1] is places) for x, part in zip(given, parts)):
+        return None
+    ids, weights, keep = (part and part[0] for part in parts)
+    mask = masked_by(places)
+    return Entries(ids, None, weights), mask if keep is None else mask & keep
+
+
+def _step_back(count: Dim, entries: Entries, keep: Tensor) -> tuple[Entries, Tensor] | None:
+    """The same bags in terms of earlier values, where the origin of the indices allows."""
+    indices = entries.indices
+    if (kept := selection(indices)) and (earlier := _before_selection(entries, keep, kept[1])):
+        return earlier[0]._replace(indices=kept[0]), earlier[1]
+    if entries.ids is not None and fills_rows_evenly(indices, count):
+        return entries._replace(indices=None), keep
+    reshaped = made_by(indices, sparse_reshape)
+    source, shape, new_shape = reshaped.operands if reshaped else (indices, None, None)
+    if reshaped and not (holds_indices(source, shape) and same(count, p.to_sizes(new_shape)[0])):
+        return None
+    mask = masked_by(source) if made_by(source, p.argwhere) else None
+    evenly = mask is not None and mask.ndim and (reshaped or same(mask.shape[0], count))
+    if evenly and (earlier := _before_selection(entries, keep, source)):
+        return earlier
+    if reshaped and same(count, p.to_sizes(shape)[0]):
+        return entries._replace(indices=source), keep
+    if reshaped and same(count, product(p.to_sizes(shape))):
+        return entries._replace(indices=flat_places(source, shape)), keep
+    return None
 
 
 def sparse_bag(count: Dim, column: Column, entries: Entries) -> Tensor:
@@ -240,28 +272,10 @@ def sparse_bag(count: Dim, column: Column, entries: Entries) -> Tensor:
 
     A negative id is an error. Without ids, each entry counts as id zero.
     """
-    ids, indices, weights = entries
     keep = None
-    while indices is not None:
-        reshaped = made_by(indices, sparse_reshape)
-        source = reshaped.operands[0] if reshaped and holds_indices(*reshaped.operands[:2]) else indices
-        fits = same(count, (p.to_sizes(reshaped.operands[2]) if source is not indices else (count,))[0])  # type: ignore[union-attr]
-        kept = selection(indices)
-        places = kept[1] if kept else source if fits and made_by(source, p.argwhere) else None
-        mask = None if places is None else masked_by(places)
-        parts = [None if x is None else selection(x) for x in (ids, weights, keep)]
-        whole = all(x is None or (part and part[1] is places) for x, part in zip((ids, weights, keep), parts))
-        if mask is not None and whole and (kept or source is not indices or same(mask.shape[0], count)):
-            ids, weights, keep = (part and part[0] for part in parts)
-            keep, indices = mask if keep is None else mask & keep, kept[0] if kept else None
-        elif fills_rows_evenly(indices, count) and ids is not None:
-            indices = None
-        elif source is not indices and fits and same(count, p.to_sizes(reshaped.operands[1])[0]):  # type: ignore[union-attr]
-            indices = source
-        else:
-            if source is not indices and fits and same(count, math.prod(p.to_sizes(reshaped.operands[1]))):  # type: ignore[union-attr]
-                indices = flat_places(source, reshaped.operands[1])  # type: ignore[union-attr]
-            break
+    while entries.indices is not None and (earlier := _step_back(count, entries, keep)):
+        entries, keep = earlier
+    ids, indices, weights = entries
     if ids is None:
         ids = p.zeros(indices.shape[:1] if keep is None else keep.shape, int64)
     if keep is None or is_uniformly(keep, True):

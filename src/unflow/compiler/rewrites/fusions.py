@@ -19,7 +19,7 @@ from unflow.compiler.rewrites.registry import (
     unreshaped,
 )
 from unflow.core import prims as p
-from unflow.core.prims.fused import GELU_CUBIC, attention, gelu, layer_norm, swish
+from unflow.core.prims.fused import GELU_CUBIC, attention, gelu, hard_sigmoid, layer_norm, swish
 from unflow.core.sizes import same, same_shape
 from unflow.core.tracing import Primitive
 from unflow.core.values import Apply, Tensor
@@ -74,23 +74,42 @@ def _mean_of(mean: Tensor) -> tuple[Tensor, int] | None:
     )
 
 
+def _is_variance(variance: Tensor, x: Tensor, mean: Tensor, count: int) -> bool:
+    """The mean square of `x` or of its deviations, less their squared mean where that is not zero."""
+
+    def averages(value: Tensor, wanted: dict[tuple[int, ...], float]) -> bool:
+        found = _mean_of(value)
+        return bool(found and found[1] == count and equals(polynomial(found[0], [x, mean]), wanted))
+
+    deviation, squared = {(1, 0): 1.0, (0, 1): -1.0}, {(2, 0): 1.0, (1, 1): -2.0, (0, 2): 1.0}
+    if averages(variance, squared):
+        return True
+    clamped = made_by(variance, p.relu)
+    difference = made_by(clamped.operands[0] if clamped else variance, p.subtract)
+    square = made_by(difference.operands[1], p.multiply) if difference else None
+    if not difference or not square or square.operands[0] is not square.operands[1]:
+        return False
+    second, first = difference.operands[0], square.operands[0]
+    if first is mean:
+        return averages(second, {(2, 0): 1})
+    return averages(second, squared) and averages(first, deviation)
+
+
 def _layer_norm(primitive: Primitive, operands: tuple[Tensor, ...], deviation: Apply) -> Tensor | None:
     shifted = made_by(deviation.operands[0], p.add)
     for variance, epsilon in either_way(*shifted.operands) if shifted else ():
-        squares = _mean_of(variance) if is_constant(epsilon) and epsilon.size == 1 else None
-        if squares is None:
-            continue
-        for mean in leaves(squares[:1], 3):
-            averaged = _mean_of(mean)
-            if averaged is None or averaged[1] != squares[1]:
+        for mean in leaves(operands, 5) if is_constant(epsilon) and epsilon.size == 1 else ():
+            if (averaged := _mean_of(mean)) is None:
                 continue
             x, count = averaged
-            if not equals(polynomial(squares[0], [x, mean]), {(2, 0): 1, (1, 1): -2, (0, 2): 1}):
-                continue
             terms = expand(primitive, operands, [x, mean, deviation.outputs[0]]) or {}
             shift = terms.pop((0, 0, 0), np.zeros(()))
             scale = multiple_of(terms, {(1, 0, -1): 1, (0, 1, -1): -1})
-            if scale is not None and stretches_nothing(x, *operands):
+            if (
+                scale is not None
+                and stretches_nothing(x, *operands)
+                and _is_variance(variance, x, mean, count)
+            ):
                 return _normalised(x, count, epsilon.item()) * scale.astype(float32) + shift.astype(float32)
     return None
 
@@ -110,6 +129,32 @@ def fuse_swish(a: Tensor, b: Tensor) -> Tensor | None:
     for x, gate in either_way(a, b):
         if (source := made_by(gate, p.sigmoid)) and source.operands[0] is x and x.dtype == float32:
             return swish(x)
+    return None
+
+
+@rewrite(p.multiply, p.divide, named=True)
+def fuse_hard_sigmoid(primitive: Primitive, a: Tensor, b: Tensor) -> Tensor | None:
+    """`relu6(x + 3) / 6` and its like."""
+    for x, factor in either_way(a, b)[: 1 if primitive is p.divide else 2]:
+        clipped = made_by(x, p.clip)
+        if (
+            not clipped
+            or clipped.params["low"]
+            or x.dtype != float32
+            or not is_constant(factor)
+            or factor.ndim
+        ):
+            continue
+        slope = 1 / clipped.params["high"] if clipped.params["high"] else 0
+        if slope and factor == np.float32(slope if primitive is p.multiply else 1 / slope):
+            [source], offset = clipped.operands, 0.0
+            if (
+                (shifted := made_by(source, p.add))
+                and is_constant(shift := shifted.operands[1])
+                and not shift.ndim
+            ):
+                source, offset = shifted.operands[0], float(shift) * slope
+            return hard_sigmoid(source, alpha=slope, beta=offset)
     return None
 
 

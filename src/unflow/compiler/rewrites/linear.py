@@ -69,7 +69,7 @@ def per_channel(constant: Tensor, x: Tensor) -> Array | None:
 
 
 def _linear_behind(x: Tensor) -> Apply | None:
-    """The layer with constant weights whose result `x` is, perhaps with its last axis split or others regrouped."""
+    """The layer with constant weights whose result `x` is, perhaps reshaped."""
     regrouped = only_use_of(x, p.regroup_p)
     layer = only_use_of(regrouped.operands[0] if regrouped else x, *LINEAR)
     return layer if layer and all(map(is_constant, layer.operands[1:])) else None
@@ -77,12 +77,14 @@ def _linear_behind(x: Tensor) -> Apply | None:
 
 def _channel_vector(constant: Tensor, x: Tensor, layer: Apply) -> Array | None:
     """As `per_channel`, for the channels of the layer behind `x`."""
+    if not is_constant(constant) or not stretches_nothing(x, constant):
+        return None
     channels = layer.outputs[0].shape[-1]
-    for axis in range(x.ndim - 1, max(x.ndim - 4, -1), -1):
-        tail = x.shape[axis:]
-        if same(math.prod(tail), channels) and is_constant(constant) and stretches_nothing(x, constant):
-            if all(same(size, 1) for size in constant.shape[: -len(tail)]) and np.isfinite(constant).all():
-                return np.broadcast_to(constant.reshape(constant.shape[-len(tail) :]), tail).reshape(-1)
+    for rank in range(1, x.ndim + 1):
+        tail = x.shape[-rank:]
+        if same(math.prod(tail), channels) and constant.size == math.prod(constant.shape[-rank:]):
+            vector = np.broadcast_to(constant.reshape(constant.shape[-rank:]), tail).reshape(-1)
+            return vector if np.isfinite(vector).all() else None
     return None
 
 

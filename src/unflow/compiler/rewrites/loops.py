@@ -47,7 +47,7 @@ class LoopRemover(Retracer):
 
 
 class _Steps:
-    """One loop, seen as all its steps together. A sequence is a value of the body with the steps as axis 0."""
+    """One loop, as all its steps together. A sequence is a value of the body with the steps as axis 0."""
 
     def __init__(self, retracer: Retracer, loop: Apply, first: list[Tensor]) -> None:
         self.retracer, self.loop = retracer, loop
@@ -114,7 +114,7 @@ class _Steps:
 
     def results(self) -> list[Tensor]:
         states = {x: self._unmasked(x)[1] for x in self.first if x not in self.counters}
-        while cell := find_cell(states, lambda x: self._varies(x) and self.sequence(x) is not None):
+        while cell := find_cell(states, self._is_input):
             self._run_cell(cell)
             states = {x: new for x, new in states.items() if x not in self.last}
         if not self.last:  # Without a cell, all steps at once could take far more memory, to little gain.
@@ -136,6 +136,12 @@ class _Steps:
         for check in self.checks:
             check()
         return [finish() for finish in finishers]
+
+    def _is_input(self, x: Staged) -> bool:
+        """Whether a cell can take it. The output of a masked cell serves another under the same mask."""
+        return self._varies(x) and (
+            any(x is output for _, output in self.masked) or self.sequence(x) is not None
+        )
 
     def _is_result(self, apply: Apply) -> bool:
         return any(result is apply.outputs[0] for result in self.body.results)
@@ -247,12 +253,17 @@ class _Steps:
         mask, output = self._unmasked(cell.states[0])
         if len({each and (each.condition.serial, each.runs_if) for each in masks}) > 1:
             raise Declined
-        x = p.concat([self.sequence(each) for each in cell.inputs], 2)
+        inputs = [
+            self.masked[mask, x][0] if mask and (mask, x) in self.masked else self._all_steps(x)
+            for x in cell.inputs
+        ]
+        x = p.concat(inputs, 2)
         first = [self.first[state] for state in cell.states]
         lengths = p.full([x.shape[1]], self.count, int32) if mask is None else self._lengths(mask)
-        if has_gaps := mask is not None and lengths is None:
+        has_gaps = lengths is None
+        if mask and has_gaps:
             # The runtime knows only lengths, so each row's running steps are moved to its front.
-            running = self._running(mask)[..., 0]  # type: ignore[arg-type]
+            running = self._running(mask)[..., 0]
             order, lengths = _running_first(running)
             x = _pick_steps(x, order)
         y, *last = cell.primitive(x, lengths, *cell.weights, *first, **cell.params)

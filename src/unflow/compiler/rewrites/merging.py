@@ -98,6 +98,10 @@ def _from_grid(bundle: Bundle, grid: Array, positions: Tensor, first: int = 0) -
     return _each(bundle.unpack(p.gather_p(grid.ravel(), positions + starts, axis=0, natural=True)))
 
 
+def _alone(member: Member) -> Results:
+    return [[member.apply.primitive(*member.operands, **member.apply.params)]]
+
+
 def _in_grids(merge: Callable[[list[Member]], Results], size: Callable[[Member], int]) -> Any:
     def merge_in_turn(members: list[Member]) -> Results:
         groups: list[list[Member]] = [[]]
@@ -108,9 +112,8 @@ def _in_grids(merge: Callable[[list[Member]], Results], size: Callable[[Member],
                 groups.append([])
                 total = size(member)
             groups[-1].append(member)
-        alone = lambda member: [[member.apply.primitive(*member.operands, **member.apply.params)]]  # noqa: E731
         return [
-            result for group in groups for result in (merge(group) if len(group) > 1 else alone(group[0]))
+            result for group in groups for result in (merge(group) if len(group) > 1 else _alone(group[0]))
         ]
 
     return merge_in_turn

@@ -15,7 +15,7 @@ from unflow.core.values import Apply, Tensor
 ARITHMETIC = (p.add, p.subtract, p.multiply, p.divide, p.negative)
 _DEEPEST = 6
 _ROUNDING = 3e-7
-"""Two spellings of one constant, such as `x / sqrt(2)` and `x * sqrt(0.5)`, differ by this much in float32."""
+"""Two spellings of one constant, as in `x / sqrt(2)` and `x * sqrt(0.5)`, differ by this much in float32."""
 
 Polynomial = dict[tuple[int, ...], Any]
 """From the power of each atom to the coefficient, a constant array."""

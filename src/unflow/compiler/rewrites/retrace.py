@@ -14,7 +14,6 @@ from unflow.core.tracing import Rewrites, Trace
 from unflow.core.values import Apply, Block, Staged, Tensor, Type, is_typed
 from unflow.errors import Error
 
-
 _READ_SIZES = (p.sizes, p.size_check)
 
 

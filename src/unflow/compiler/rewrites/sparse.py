@@ -11,15 +11,17 @@ from unflow.compiler.rewrites.algebra import ELEMENTWISE
 from unflow.compiler.rewrites.registry import is_constant, is_uniformly, made_by, rewrite, unreshaped
 from unflow.compiler.rewrites.strings import masked
 from unflow.core import prims as p
+from unflow.core.host import host
 from unflow.core.prims import text
 from unflow.core.prims.crosses import hashed_cross, sparse_row_splits
 from unflow.core.prims.examples import parse_examples
 from unflow.core.prims.hashes import hash_bucket
+from unflow.core.prims.numerals import format_integers
 from unflow.core.prims.tables import look_up
 from unflow.core.sizes import Dim, Size, exact_quotient, is_natural, same, same_shape
 from unflow.core.tracing import Primitive, current_trace
-from unflow.core.values import Tensor
-from unflow.dtypes import DType, float32
+from unflow.core.values import Tensor, Type
+from unflow.dtypes import Array, DType, float32
 from unflow.ops.math import Bucketize
 from unflow.ops.searching import search_sorted
 from unflow.ops.sparse import sparse_reshape
@@ -86,6 +88,33 @@ def select_last(primitive: Primitive, *operands: Tensor, **params: Any) -> Tenso
     )
     first = varying[0].producer
     return first.primitive(result, found[0][1], **first.params)
+
+
+@rewrite(format_integers)
+def format_before_selecting(x: Tensor) -> Any:
+    if (found := selection(x) if x.ndim == 1 else None) is None:
+        return None
+    data, spans = format_integers(found[0])
+    return data, x.producer.primitive(spans, found[1], **x.producer.params)
+
+
+@host(lambda x, mask: Type(x.dtype, (mask.shape[0], *x.shape[1:])))
+def aligned(x: Array, mask: Array) -> Array:
+    """`x` with a row for each element of the mask, and the same rows where that is true."""
+    if len(x) == len(mask):
+        return x
+    rows = np.zeros((len(mask), *x.shape[1:]), x.dtype)
+    rows[mask] = p.gather(x, np.flatnonzero(mask))
+    return rows
+
+
+@rewrite(p.gather_p)
+def align_with_mask(x: Tensor, places: Tensor, *, axis: int, natural: bool) -> Tensor | None:
+    """Ids and their weights are pruned together, though only the run shows that they are as many."""
+    mask: Tensor = masked_by(places) if places.ndim == 1 and axis == 0 and not x.dtype.hasobject else None
+    if not made_by(mask, p.logical_and) or mask.ndim != 1 or same(mask.shape[0], x.shape[0]):
+        return None
+    return p.gather(aligned(x, mask), places)
 
 
 @rewrite(p.argwhere)

@@ -11,7 +11,7 @@ from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.strings import check_room
 from unflow.core.prims.tables import FrozenTable, look_up
-from unflow.core.tracing import Primitive
+from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, int64, uint8
 from unflow.kernels.spans import LENGTH_MASK, span
@@ -28,6 +28,8 @@ def packed(x: Tensor) -> tuple[Tensor, Tensor] | None:
         return source.operands[0], source.operands[1]
     if made_by(x, p.as_bytes):
         return p.pack(x)
+    if (joined := made_by(x, p.concat_p)) and all(map(packed, joined.operands)):
+        return current_trace().record(p.pack, (x,), {})
     moved = made_by(x, *MOVEMENTS)
     if moved and (inner := packed(moved.operands[0])):
         return inner[0], moved.primitive(inner[1], *moved.operands[1:], **moved.params)

@@ -75,3 +75,6 @@ layer_norm = LayerNorm("layer_norm")
 attention = Attention("attention")
 gelu = Elementwise("gelu", _gelu, "Gelu", FLOAT32)
 swish = Elementwise("swish", lambda x: x * sigmoid.numpy(x), _swish_onnx, FLOAT32)
+hard_sigmoid = Elementwise(
+    "hard_sigmoid", lambda x, *, alpha, beta: np.clip(x * alpha + beta, 0, 1), "HardSigmoid", FLOAT32
+)

@@ -22,7 +22,17 @@ from unflow.core.prims.shapes import (
     on_sizes,
     to_sizes,
 )
-from unflow.core.sizes import Dim, Size, at_most, exact_quotient, is_natural, same, same_shape, smaller
+from unflow.core.sizes import (
+    Dim,
+    Size,
+    at_most,
+    exact_quotient,
+    is_natural,
+    product,
+    same,
+    same_shape,
+    smaller,
+)
 from unflow.core.tracing import Primitive
 from unflow.core.values import Shape, Staged, Tensor, Type, is_staged, producer, type_of
 from unflow.dtypes import Array, DType, int64
@@ -188,8 +198,8 @@ def _reshaped(before: Shape | None, sizes: tuple[Dim, ...]) -> Shape:
     after: list[Dim | None] = [size if certain(size) else None for size in sizes]
     if before is None:
         return tuple(after)
-    total = math.prod(before)  # type: ignore[arg-type]
-    rest = math.prod(size for size in after if size is not None)  # type: ignore[misc]
+    total = product(before)
+    rest = product(size for size in after if size is not None)
     gaps = [axis for axis, size in enumerate(after) if size is None]
     if len(gaps) == 1 and (isinstance(rest, int) or same(sizes[gaps[0]], -1)):
         after[gaps[0]] = exact_quotient(total, rest)

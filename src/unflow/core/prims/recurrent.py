@@ -31,8 +31,8 @@ class Recurrent(Primitive):
     onnx_dtypes = FLOAT32
     heavy = True
 
-    def step(self, given: Array, r: Array, bias: Array, *states: Array, **params: Any) -> tuple[Array, ...]:
-        """The next states, from the input's share of the gates."""
+    def step(self, *operands: Any, **params: Any) -> tuple[Array, ...]:
+        """The next states, from the input's share of the gates, `r`, its bias and the states."""
         raise NotImplementedError
 
     def numpy(
@@ -82,7 +82,7 @@ class Recurrent(Primitive):
 class Lstm(Recurrent):
     """Gates: input, output, forget, candidate. Activations: of the gates, the candidate and the output."""
 
-    def step(self, given: Array, r: Array, bias: Array, h: Array, c: Array, *, activations: Any) -> Any:  # type: ignore[override]
+    def step(self, given: Array, r: Array, bias: Array, h: Array, c: Array, *, activations: Any) -> Any:
         gate, candidate, output = (ACTIVATIONS[name] for name in activations)
         i, o, f, new = np.split(given + h @ r.T + bias, 4, axis=1)
         c = gate(f) * c + gate(i) * candidate(new)
@@ -94,7 +94,7 @@ class Gru(Recurrent):
 
     def step(
         self, given: Array, r: Array, bias: Array, h: Array, *, activations: Any, linear_before_reset: int
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         gate, candidate = (ACTIVATIONS[name] for name in activations)
         both = 2 * h.shape[1]
         keep, reset = np.split(gate(given[:, :both] + h @ r[:both].T + bias[:both]), 2, axis=1)

@@ -15,7 +15,7 @@ import numpy as np
 from unflow.core.onnx_builder import Builder
 from unflow.core.prims.elementwise import FLOAT32, through_float32
 from unflow.core.prims.reductions import limits
-from unflow.core.sizes import Dim
+from unflow.core.sizes import Dim, larger
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type, is_staged
 from unflow.dtypes import Array
@@ -35,7 +35,7 @@ def window_counts(sizes: tuple[Dim, ...], window: Ints, strides: Ints, dilations
             if size + spare + stride <= -stride:  # TensorFlow's division rounds towards zero.
                 raise Error(f"a window of {list(window)} does not fit in {list(sizes)}")
         else:
-            counts.append(size if stride == 1 and spare == -1 else None)
+            counts.append(larger(size + spare + 1, 0) if stride == 1 else None)
     return tuple(counts)
 
 

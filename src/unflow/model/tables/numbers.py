@@ -112,7 +112,7 @@ def _parsed(typed: pa.Array, dtype: DType, mark: str) -> pa.Array:
     # Thousands are plain to see if a fraction follows, if there are two groups, or if spaces part them.
     group = rf"(?:[{other}' \x{{a0}}\x{{202f}}\x{{2019}}]\d{{3}})"
     grouped = _matches(text, rf"^-?[1-9]\d{{0,2}}{group}+([{mark}]\d+)?$")
-    grouped &= ~_matches(text, rf"^-?\d+[{other}]\d+$")
+    grouped = grouped & ~_matches(text, rf"^-?\d+[{other}]\d+$")
     if grouped.any():
         text = pc.if_else(grouped, pc.replace_substring_regex(text, rf"[^-\d{mark}]", ""), text)
     refuse(

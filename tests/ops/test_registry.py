@@ -1,0 +1,48 @@
+"""Every op's declaration, held against TensorFlow's own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from oracle import tf
+from tensorflow.python.framework import op_def_registry
+
+from unflow.graph.nodes import Node
+from unflow.ops.registry import all_ops
+from unflow.proto import NodeDef
+
+ROOT = Path(__file__).parents[2]
+DEFINED = {name: found for name in all_ops() if (found := op_def_registry.get(name))}
+
+
+def test_ops_have_tensorflows_names():
+    assert tf
+    assert set(all_ops()) - set(DEFINED) <= {"GatherTree", "Addons>GatherTree"}
+
+
+def problems_of(name):
+    op, definition = all_ops()[name], DEFINED[name]
+    outputs = [output.name for output in definition.output_arg]
+    if len(outputs) > 1 and op.outputs[: len(outputs)] != outputs:
+        yield f"the outputs are {outputs}"
+    for attr in definition.attr:
+        if attr.name not in op.keywords:
+            if "type" not in attr.type and attr.name not in op.ignored and attr.name[0] != "_":
+                yield f"{attr.name} is neither taken nor ignored"
+        elif attr.HasField("default_value"):
+            node = NodeDef()
+            node.attr[attr.name].ParseFromString(attr.default_value.SerializeToString())
+            want, got = Node(node, None).attr(attr.name), op.defaults.get(attr.name, "missing")
+            got = got.encode() if isinstance(got, str) else got
+            if got != (pytest.approx(want) if isinstance(want, float) else want):
+                yield f"{attr.name} defaults to {want!r}, not {got!r}"
+
+
+def test_attrs_defaults_and_outputs_are_tensorflows():
+    assert {name: found for name in DEFINED if (found := list(problems_of(name)))} == {}
+
+
+def test_the_list_of_ops_in_the_docs_is_current():
+    page = subprocess.check_output([sys.executable, ROOT / "scripts/list_ops.py"], text=True)
+    assert page == (ROOT / "docs/ops.md").read_text(), "run: python scripts/list_ops.py > docs/ops.md"

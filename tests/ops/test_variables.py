@@ -1,0 +1,105 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracle import MODES, assert_same, floats, load_graph, tf
+
+import unflow
+
+v1 = tf.compat.v1
+kinds = pytest.mark.parametrize("resource", [False, True], ids=["ref", "resource"])
+
+
+def check_calls(graph, calls):
+    """Each call is (fetches, feeds, targets), and is made in turn on one model and one session."""
+    with graph.as_default():
+        init = v1.global_variables_initializer()
+    calls = [([], {}, [init]), *calls]
+    with v1.Session(graph=graph) as session:
+        answers = [session.run([fetches, targets], feeds)[0] for fetches, feeds, targets in calls]
+    for mode in MODES:
+        model = load_graph(graph, mode)
+        for (fetches, feeds, targets), want in zip(calls, answers):
+            got = model.run(
+                [t.name for t in fetches], {t.name: x for t, x in feeds.items()}, [t.name for t in targets]
+            )
+            for pair in zip(got, want, strict=True):
+                assert_same(*pair)
+
+
+@kinds
+def test_a_write_reaches_programs_that_took_the_variable_for_a_constant(resource):
+    with tf.Graph().as_default() as graph:
+        w, x = v1.Variable(floats(2, 2), use_resource=resource), v1.placeholder(tf.float32, [2, 2])
+        y, change = x @ w, v1.assign_add(w, x).op
+    use, write = ([y], {x: floats(2, 2, seed=1)}, []), ([], {x: floats(2, 2, seed=2)}, [change])
+    check_calls(graph, [use, write, use, write, use])
+
+
+@kinds
+def test_a_variable_may_change_its_shape(resource):
+    with tf.Graph().as_default() as graph:
+        v = v1.Variable([1.0], use_resource=resource, validate_shape=False, shape=tf.TensorShape(None))
+        x = v1.placeholder(tf.float32)
+        change, y = v.assign(x).op if resource else v1.assign(v, x, validate_shape=False).op, tf.shape(v * 2)
+    look = ([y], {}, [])
+    check_calls(graph, [look, ([], {x: floats(3)}, [change]), look, ([], {x: floats(2, 2)}, [change]), look])
+
+
+@kinds
+def test_scatters_and_slices(resource):
+    with tf.Graph().as_default() as graph:
+        v, x = v1.Variable(floats(4, 2), use_resource=resource), v1.placeholder(tf.float32, [2, 2])
+        rows = [
+            v1.scatter_update,
+            v1.scatter_add,
+            v1.scatter_sub,
+            v1.scatter_mul,
+            v1.scatter_max,
+            v1.scatter_div,
+        ]
+        changes = [f(v, [3, 0], x) for f in rows] + [v1.scatter_nd_add(v, [[1], [1]], x), v[1:3].assign(x)]
+        value = tf.identity(v)
+    steps = [([], {x: floats(2, 2, seed=n)}, [change.op]) for n, change in enumerate(changes)]
+    check_calls(graph, [call for step in steps for call in (step, ([value], {}, []))])
+
+
+@kinds
+@pytest.mark.parametrize("name", ["GradientDescent", "Momentum", "Adagrad", "RMSProp", "Adam"])
+def test_training_steps(resource, name):
+    with tf.Graph().as_default() as graph:
+        w, x = v1.Variable(floats(3), use_resource=resource), v1.placeholder(tf.float32, [3])
+        loss = tf.reduce_sum((w - x) ** 2)
+        train = getattr(v1.train, f"{name}Optimizer")(0.1, *[0.9] * (name == "Momentum")).minimize(loss)
+    feeds = {x: floats(3, seed=1)}
+    check_calls(graph, [([], feeds, [train]), ([loss], feeds, [])] * 3)
+
+
+def counter():
+    with tf.Graph().as_default() as graph:
+        v = v1.Variable(np.zeros(1, np.int64), name="count")
+        tf.identity(v.assign_add(v1.placeholder(tf.int64, [1], "step")), "next")
+        tf.identity(v.assign(graph.get_tensor_by_name("step:0")), "reset")
+    return load_graph(graph)
+
+
+def test_threads_lose_no_update():
+    model = counter()
+    model.run([], targets=["count/Assign"])
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(pool.map(lambda _: model.run(["next"], {"step": [1]})[0].item(), range(400)))
+    assert sorted(seen) == list(range(1, 401))
+    assert model.stateful
+
+
+def test_a_variable_shares_no_memory_with_the_caller():
+    model, given = counter(), np.int64([5])
+    [returned] = model.run(["reset"], {"step": given})
+    given[0] = returned[0] = 99
+    assert model.run(["next"], {"step": [1]})[0] == 6
+
+
+def test_an_uninitialized_variable_is_named():
+    with pytest.raises(unflow.Error, match="'count' is not initialized") as caught:
+        counter().run(["next"], {"step": [1]})
+    assert caught.value.code == "FAILED_PRECONDITION"

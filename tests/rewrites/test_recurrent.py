@@ -1,0 +1,108 @@
+import keras
+import numpy as np
+import pytest
+import tf_keras
+from oracle import check_saved_model, compiled, floats, tf
+
+v1 = tf.compat.v1
+TOKENS = [np.int32([[3, 1, 2, 5, 0], [0, 4, 0, 2, 1], [0, 0, 0, 0, 0]]), np.int32([[2]])]
+
+
+def export(library, path, layers, masked=False):
+    library.utils.set_random_seed(0)
+    tokens = library.Input((None,), dtype="int32", name="tokens")
+    outputs = layers(library.layers)(
+        library.layers.Embedding(6, 3, "random_normal", mask_zero=masked)(tokens)
+    )
+    model = library.Model(tokens, outputs)
+    model.set_weights([floats(*each.shape) for each in model.get_weights()])
+    model.export(str(path), verbose=False) if library is keras else model.save(path, save_format="tf")
+    return check_saved_model(path, *({"tokens": each} for each in TOKENS))
+
+
+LAYERS = {
+    "lstm": lambda L: L.LSTM(4, return_sequences=True, return_state=True),
+    "last step": lambda L: L.LSTM(
+        4, activation="relu", recurrent_activation="hard_sigmoid", go_backwards=True
+    ),
+    "gru": lambda L: L.GRU(4),
+    "gru with the reset first": lambda L: L.GRU(4, reset_after=False, return_sequences=True, use_bias=False),
+    "both directions": lambda L: L.Bidirectional(L.LSTM(4, return_sequences=True)),
+    "stacked cells": lambda L: L.RNN([L.LSTMCell(4), L.GRUCell(2)], return_sequences=True),
+}
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+@pytest.mark.parametrize("library", [tf_keras, keras], ids=["keras 2", "keras 3"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_keras_layers_leave_no_loop(tmp_path, name, library, masked):
+    used = export(library, tmp_path, LAYERS[name], masked)
+    assert (used["loop"], used["deferred"]) == (0, 0)
+
+
+def test_another_cell_stays_a_loop_without_its_input_product(tmp_path):
+    used = export(tf_keras, tmp_path, lambda L: L.SimpleRNN(4, return_sequences=True))
+    assert (used["loop"], used["deferred"], used["TensorListGetItem"]) == (1, 0, 0)
+
+
+@pytest.fixture(params=["frames", "functions"])
+def control_flow(request):
+    (v1.disable_control_flow_v2 if request.param == "frames" else v1.enable_control_flow_v2)()
+    yield
+    v1.enable_control_flow_v2()
+
+
+def scan_with_lengths(cell, x, lengths, states):
+    """A loop as `dynamic_rnn` writes it."""
+    steps = tf.shape(x)[0]
+    inputs = tf.TensorArray(tf.float32, steps, element_shape=[None, 3]).unstack(x)
+    bound = tf.minimum(steps, tf.maximum(1, tf.reduce_max(lengths)))
+
+    def body(time, outputs, *states):
+        following = cell(inputs.read(time), *states)
+        done = time >= lengths
+        outputs = outputs.write(time, v1.where(done, tf.zeros_like(following[0]), following[0]))
+        return time + 1, outputs, *(v1.where(done, old, new) for old, new in zip(states, following))
+
+    empty = tf.TensorArray(tf.float32, steps, element_shape=[None, 4])
+    _, outputs, *last = tf.while_loop(lambda time, *_: time < bound, body, [0, empty, *states])
+    return outputs.stack(), last
+
+
+def basic_lstm(x, h, c):
+    i, j, f, o = tf.split(tf.concat([x, h], 1) @ floats(7, 16) + floats(16), 4, 1)
+    c = c * tf.sigmoid(f + 1.0) + tf.sigmoid(i) * tf.tanh(j)
+    return tf.tanh(c) * tf.sigmoid(o), c
+
+
+def interpolating_gru(x, h):
+    r, z = tf.split(tf.sigmoid(tf.concat([x, h], 1) @ floats(7, 8)), 2, 1)
+    return [h + z * (tf.tanh(tf.concat([x, r * h], 1) @ floats(7, 4) + floats(4)) - h)]
+
+
+def peephole_lstm(x, h, c):
+    i, j, f, o = tf.split(tf.concat([x, h], 1) @ floats(7, 16), 4, 1)
+    c = c * tf.sigmoid(f + c * floats(4)) + tf.sigmoid(i) * tf.tanh(j)
+    return tf.tanh(c) * tf.sigmoid(o), c
+
+
+@pytest.mark.parametrize("lengths", [[5, 0, 2], [3, -1, 1], [9, 5, 5]])
+@pytest.mark.parametrize(
+    ("cell", "states", "loops"), [(basic_lstm, 2, 0), (interpolating_gru, 1, 0), (peephole_lstm, 2, 1)]
+)
+def test_cells_with_lengths_and_first_states(control_flow, cell, states, loops, lengths):
+    def build(x, lengths, first):
+        return scan_with_lengths(cell, tf.transpose(x, [1, 0, 2]), lengths, [first] * states)
+
+    shapes = [[None, None, 3], [None], [None, 4]]
+    assert compiled(build, floats(3, 5, 3), np.int32(lengths), floats(3, 4), shapes=shapes)["loop"] == loops
+
+
+def test_nan_passes_through_a_fused_cell(control_flow):
+    x = floats(2, 5, 3)
+    x[0, 2, 1] = np.nan
+
+    def build(x, lengths, first):
+        return scan_with_lengths(basic_lstm, tf.transpose(x, [1, 0, 2]), lengths, [first] * 2)
+
+    assert compiled(build, x, np.int32([5, 5]), floats(2, 4))["lstm"] == 1
