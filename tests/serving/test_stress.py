@@ -56,8 +56,8 @@ def test_a_quick_request_overtakes_a_long_one_of_the_same_model(tight):
 
 
 def test_a_request_whose_client_left_is_not_run():
-    body = b'{"inputs": 100}'
-    head = b"POST /v1/models/m:predict HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 15\r\n\r\n"
+    body = b'{"inputs": 100}'.ljust(100_000)
+    head = b"POST /v1/models/m:predict HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 100000\r\n\r\n"
     flags = ["--model_name=m", f"--model_base_path={models.counter()}", "--grpc_max_threads=1"]
     with harness.tf_serving(*flags) as server:
         endless = grpc_request("m", ENDLESS, "collatz")

@@ -14,7 +14,7 @@ from unflow.proto import serving as pb
 from unflow.proto.request_views import EasRequest, ServingRequest
 from unflow.serving import proto_tensors
 from unflow.serving.servable import Servable, Tensors
-from unflow.signatures import Signature
+from unflow.signatures import Signature, TensorSpec
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def _predict(
     chosen = tuple(sorted(set(request.output_filter[:]))) if request.output_filter else None
     if signature is None:
         inputs = {entry.name: servable.spec(entry.name) for entry in request.inputs}
-        signature = Signature("", inputs, {name: servable.spec(name) for name in chosen or ()})
+        signature = Signature("", inputs, {name: TensorSpec(name, 0, None) for name in chosen or ()})
     elif chosen and signature.outputs.keys() == set(chosen):
         chosen = None  # Each choice of outputs is compiled for, and this one has been already.
     arrays = proto_tensors.read(request.inputs, signature, kind, servable.settings.max_request_bytes)

@@ -1,6 +1,7 @@
 """The bodies of TensorFlow Serving's REST requests as calls of a model."""
 
-import threading
+import contextlib
+from operator import itemgetter
 from typing import Any
 
 import orjson
@@ -18,31 +19,13 @@ from unflow.signatures import Signature
 _LARGE_BODY = 256 << 10
 
 
-class _LargeParser:
-    """Numba takes a while to start, so large bodies go the usual way until it has."""
-
-    ready = False
-    _starting = threading.Lock()
-
-    @classmethod
-    def start(cls) -> None:
-        if cls._starting.acquire(blocking=False):
-            threading.Thread(target=cls._prepare, daemon=True).start()
-
-    @classmethod
-    def _prepare(cls) -> None:
-        json_numbers.parse(b"[]")
-        cls.ready = True
-
-
-def _parse_numbers(body: bytes) -> Any:
-    if not _LargeParser.ready:
-        _LargeParser.start()
-        return None
-    try:
-        return json_numbers.parse(body)
-    except (ValueError, RecursionError):  # The usual way says what is wrong, and where.
-        return None
+def _parse(body: bytes) -> Any:
+    """Starting Numba takes a moment, so only for a large body that seems to be mostly numbers."""
+    if len(body) >= _LARGE_BODY and body.count(b'"', len(body) // 2, len(body) // 2 + 4096) < 16:
+        with contextlib.suppress(ValueError, RecursionError):  # The usual way says what is wrong, and where.
+            if (document := json_numbers.parse(body)) is not None:
+                return document
+    return json_tensors.parse(body)
 
 
 def _request(document: Any) -> tuple[dict[str, Any], str]:
@@ -55,8 +38,7 @@ def _request(document: Any) -> tuple[dict[str, Any], str]:
 
 
 def predict(servable: Servable, body: bytes) -> Call[bytes]:
-    document = _parse_numbers(body) if len(body) >= _LARGE_BODY else None
-    request, name = _request(document or json_tensors.parse(body))
+    request, name = _request(_parse(body))
     signature = servable.signature(name)
     calls.check_method(servable, signature, calls.PREDICT, calls.CLASSIFY, calls.REGRESS)
     if ("instances" in request) == ("inputs" in request):
@@ -77,13 +59,10 @@ def predict(servable: Servable, body: bytes) -> Call[bytes]:
         except InputError as error:
             raise InputError(f"input {key!r}: {error}", code=None if by_rows else error.code) from None
 
-    def reply(outputs: Tensors) -> bytes:
-        for key, spec in signature.outputs.items():
-            if spec.layout != "dense":
-                raise not_dense("output", key, spec)
-        return _as_rows(outputs) if by_rows else _as_columns(outputs)
-
-    return Call(signature.name, inputs, None, reply)
+    for key, spec in signature.outputs.items():
+        if spec.layout != "dense":
+            raise not_dense("output", key, spec)
+    return Call(signature.name, inputs, None, _as_rows if by_rows else _as_columns)
 
 
 def _is_named(value: Any) -> bool:
@@ -103,7 +82,9 @@ def _from_rows(instances: Any, signature: Signature) -> dict[str, Any]:
             raise InputError(f"instance {number} must be an object, as the first is")
         if instance.keys() != names:
             raise InputError(f"instance {number}: {_mismatch(instance, signature)}")
-    return {name: [instance[name] for instance in instances] for name in names}
+    if len(instances) == 1:
+        return {name: [value] for name, value in instances[0].items()}
+    return {name: list(map(itemgetter(name), instances)) for name in names}
 
 
 def _from_columns(request: dict[str, Any], signature: Signature) -> dict[str, Any]:
@@ -133,13 +114,14 @@ def _as_columns(outputs: Tensors) -> bytes:
 
 
 def _as_rows(outputs: Tensors) -> bytes:
+    if len(outputs) == 1:
+        [(name, array)] = outputs.items()
+        if array.ndim:
+            return b'{"predictions": %s}\n' % dump(array, name.endswith("_bytes"))
     sizes = {array.shape[:1] for array in outputs.values()}
     if () in sizes or len(sizes) > 1:
         shapes = {name: list(array.shape) for name, array in outputs.items()}
         raise InputError(f"the outputs {shapes} cannot be split into rows; send 'inputs', not 'instances'")
-    if len(outputs) == 1:
-        [(name, array)] = outputs.items()
-        return b'{"predictions": %s}\n' % dump(array, name.endswith("_bytes"))
     columns = [dump_rows(array, name.endswith("_bytes")) for name, array in outputs.items()]
     return b'{"predictions": [%s]}\n' % b", ".join(map(_object_of(outputs).__mod__, zip(*columns)))
 

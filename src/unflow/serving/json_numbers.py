@@ -78,7 +78,9 @@ def _number(text: Bytes, index: int) -> tuple[int, float, bool]:
     """Where it ends, or -1; its value, good to a few units of float64; whether that is an exact integer."""
     negative = _at(text, index) == _MINUS
     begin = index + negative
-    index, mantissa, fitted = _digits(text, begin, 0)
+    index, mantissa, fitted = begin + 1, _at(text, begin) - _ZERO, 1
+    if np.uint64(mantissa) > np.uint64(9) or _at(text, index) != _POINT:
+        index, mantissa, fitted = _digits(text, begin, 0)
     valid = index == begin + 1 or (index > begin and _at(text, begin) != _ZERO)
     power, whole = index - begin - fitted, mantissa < 2**53
     if _at(text, index) == _POINT:

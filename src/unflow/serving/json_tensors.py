@@ -1,6 +1,7 @@
 """Arrays to and from JSON, by the rules of TensorFlow Serving's REST API."""
 
 import base64
+import functools
 import json
 import math
 import struct
@@ -88,7 +89,7 @@ def to_array(value: Any, dtype: DType) -> Array:
             raise InputError(f"its lists are nested more than {MAX_RANK} deep")
         shape.append(len(items[0]))
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-        kinds = set(map(type, items))
+        kinds = {type(items[0])} if len(items) == 1 else set(map(type, items))
     array = _convert(items, kinds, dtype)
     return array if len(shape) == 1 else array.reshape(shape)
 
@@ -150,13 +151,13 @@ def _encode_all(items: list[Any], kinds: set[type]) -> list[bytes]:
 
 
 def dump(array: Array, as_b64: bool = False) -> bytes:
-    if array.dtype.kind in "biu" or (array.size > _FEW and _is_plain(array)):
-        return orjson.dumps(
-            array.tolist() if array.size <= _FEW else np.ascontiguousarray(array), option=_NUMPY
-        )
-    if array.size == 0:
+    kind, size = array.dtype.kind, array.size
+    if size > _FEW and (kind in "biu" or _is_plain(array)):
+        return orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
+    if kind in "biu" or not size:
         return orjson.dumps(array.tolist())
-    return (_template(array.shape) % tuple(_texts(array, as_b64))).encode()
+    template = (_template if size > _FEW else _small_template)(array.shape)
+    return (template % tuple(_texts(array, as_b64))).encode()
 
 
 def dump_rows(array: Array, as_b64: bool = False) -> list[bytes]:
@@ -165,9 +166,6 @@ def dump_rows(array: Array, as_b64: bool = False) -> list[bytes]:
         return [dump(row, as_b64) for row in array]
     rows = zip(*[iter(_texts(array, as_b64))] * (array.size // len(array)))
     return list(map(str.encode, map(_template(array.shape[1:]).__mod__, rows)))
-
-
-_NUMPY = orjson.OPT_SERIALIZE_NUMPY
 
 
 def _is_plain(array: Array) -> bool:
@@ -180,6 +178,9 @@ def _template(shape: tuple[int, ...]) -> str:
     for size in reversed(shape):
         text = f"[{', '.join([text] * size)}]"
     return text
+
+
+_small_template = functools.lru_cache(1024)(_template)
 
 
 def _texts(array: Array, as_b64: bool) -> list[str]:
@@ -209,7 +210,9 @@ def _string_text(item: bytes, as_b64: bool) -> str:
 def float_text(value: float) -> str:
     """A float32 in six digits if they read back as it, or else in nine."""
     text = f"{value:g}"
-    return _marked(text if _FLOAT32.unpack(_FLOAT32.pack(float(text)))[0] == value else f"{value:.9g}", value)
+    if (back := float(text)) != value and _FLOAT32.unpack(_FLOAT32.pack(back))[0] != value:
+        text = f"{value:.9g}"
+    return text if "." in text else _marked(text, value)
 
 
 def _double_text(value: float) -> str:

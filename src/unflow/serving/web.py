@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import cramjam
 import httptools
 import uvicorn
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from unflow.errors import Error
@@ -110,6 +111,8 @@ class _Connection(HttpToolsProtocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("The request is not valid HTTP.")
             return
+        if self.flow.read_paused and not self.pipeline and not self.cycle.more_body:
+            self.flow.resume_reading()  # Or we would not hear of it if the client leaves.
         if len(self.pipeline) > _MAX_PIPELINED:
             self.transport.abort()
         elif self.cycle is None or self.cycle.scope is not self.scope:
@@ -117,6 +120,15 @@ class _Connection(HttpToolsProtocol):
             self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.send_400_response("The request's headers are too large.")
+
+    def on_body(self, body: bytes) -> None:
+        """Uvicorn would copy a large piece into its bytearray, and out again."""
+        cycle: Any = self.cycle
+        if len(body) > HIGH_WATER_LIMIT and not cycle.body:
+            cycle.body = b""
+        elif type(cycle.body) is bytes:
+            cycle.body = bytearray(cycle.body)
+        HttpToolsProtocol.on_body(self, body)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._task = self.loop.create_task(cycle.run_asgi(app))
