@@ -12,7 +12,7 @@ from google.protobuf.descriptor import Descriptor, EnumDescriptor
 
 import unflow
 from unflow import proto
-from unflow.proto import onnx, schemas, serving
+from unflow.proto import onnx, run_metadata, schemas, serving
 
 for name in ("protobuf.tensor_bundle", "protobuf.named_tensor", "util.saved_tensor_slice"):
     importlib.import_module(f"tensorflow.core.{name}_pb2")
@@ -54,7 +54,11 @@ def original(descriptor):
     return find(descriptor.full_name)
 
 
-@pytest.mark.parametrize("descriptor", definitions(proto, "tensorflow"), ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "descriptor",
+    [*definitions(proto, "tensorflow"), *definitions(run_metadata, "tensorflow")],
+    ids=lambda each: each.name,
+)
 def test_every_field_is_as_in_tensorflow(descriptor):
     assert describe(descriptor) == describe(original(descriptor))
 

@@ -123,5 +123,6 @@ def _convert(arguments: argparse.Namespace, checkpoint: Any) -> None:
         progress=sys.stderr.isatty(),
     )
     dropped = [name for name in checkpoint if name not in names]
-    text = f"Wrote {counted(len(names), 'tensor')} to {shown(arguments.destination)}, and dropped {len(dropped):,}"
+    text = f"Wrote {counted(len(names), 'tensor')} to {shown(arguments.destination)}"
+    text += f", and dropped {len(dropped):,}" if dropped else ""
     reporting.report(arguments, {"written": names, "dropped": dropped}, text)

@@ -4,7 +4,9 @@ It times the first request of --input, or one that is made up from the signature
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from unflow.cli import options, reporting
 from unflow.errors import Error
@@ -25,15 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from unflow.formats.replacing import check_free, replacing
     from unflow.tools import profile_files
-    from unflow.tools.profiling import Profile, profile
+    from unflow.tools.profiling import profile
 
-    def run_metadata(found: Profile) -> bytes:
-        return profile_files.run_metadata(found).SerializeToString()
-
-    writers = [
-        (arguments.html, profile_files.page),
-        (arguments.trace, profile_files.trace),
-        (arguments.run_metadata, run_metadata),
+    writers: list[tuple[Path | None, Callable[[Any], bytes]]] = [
+        (arguments.html, lambda found: profile_files.page(found).encode()),
+        (arguments.trace, lambda found: profile_files.trace(found).encode()),
+        (arguments.run_metadata, lambda found: profile_files.run_metadata(found).SerializeToString()),
     ]
     paths = [path.resolve() for path, _ in writers if path]
     if len(set(paths)) < len(paths):
@@ -49,6 +48,5 @@ def run(arguments: argparse.Namespace) -> None:
     for path, write in writers:
         if path:
             with replacing(path, arguments.overwrite) as stream:
-                content = write(found)
-                stream.write(content.encode() if isinstance(content, str) else content)
+                stream.write(write(found))
     reporting.report(arguments, found, found.format(arguments.top))

@@ -15,7 +15,7 @@ from unflow.formats.checkpoint import Streamed, raw_bytes
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.replacing import check_free, draft_of, durably, replacing
 from unflow.formats.table import write_table
-from unflow.proto import DT_STRING, DT_VARIANT, BundleEntryProto, BundleHeaderProto, TensorProto, wire
+from unflow.proto import DT_STRING, BundleEntryProto, BundleHeaderProto, TensorProto, wire
 
 _STRINGS_AT_ONCE = 4096
 
@@ -81,7 +81,9 @@ def _write_data(stream: IO[bytes], tensors: Iterable[Streamed]) -> dict[bytes, b
         if key in entries:
             raise InputError(f"two tensors are named {tensor.name!r}")
         offset = stream.tell()
-        write = {DT_STRING: _write_strings, DT_VARIANT: _write_variants}.get(tensor.datatype, _write_numbers)
+        write = _write_numbers
+        if tensor.dtype.hasobject:
+            write = _write_strings if tensor.datatype == DT_STRING else _write_variants
         crc = write(stream, tensor.pieces)
         entries[key] = BundleEntryProto(
             dtype=tensor.datatype,

@@ -7,6 +7,7 @@ bfloat16, and the zero bytes that end a string.
 import contextlib
 import json
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -33,16 +34,11 @@ from unflow.formats.files import size_of
 from unflow.proto.arrays import count_elements
 
 _MAX_COMMENT_BYTES = 65535
+# What zipfile and NumPy's parser of headers raise between them.
 _DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    ValueError,
-    KeyError,
-    TypeError,
-    IndexError,
-    RuntimeError,
-)
+    zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, LookupError, OSError, RuntimeError,
+    SyntaxError, TypeError, ValueError,
+)  # fmt: skip
 
 
 class NpzFile(Checkpoint):
@@ -52,18 +48,17 @@ class NpzFile(Checkpoint):
         with self._reading("its list of tensors"):
             self._archive = zipfile.ZipFile(path)
         for member in sorted(self._archive.infolist(), key=lambda member: member.filename):
-            if member.filename.endswith(".npy"):
-                name = member.filename.removesuffix(".npy")
-                with self._reading(f"tensor {name!r}"), self._archive.open(member) as stream:
-                    shape, _, dtype = _header(stream)
-                    if dtype.hasobject:
-                        raise UnsupportedError(
-                            f"tensor {name!r} of {path} is a pickle, which is not safe to read"
-                        )
-                    if stream.tell() + count_elements(shape) * dtype.itemsize != member.file_size:
-                        raise ValueError("its size does not fit its shape")
-                    datatype = _notes(member).get("datatype") or dtypes.to_datatype(dtype)
-                self._tensors[name] = StoredTensor(datatype, shape, {slices.whole(shape): member})
+            name = member.filename.removesuffix(".npy")
+            with self._reading(f"tensor {name!r}"), self._archive.open(member) as stream:
+                shape, _, dtype = _header(stream)
+                if dtype.hasobject:
+                    raise UnsupportedError(
+                        f"tensor {name!r} of {path} is a pickle, which is not safe to read"
+                    )
+                if stream.tell() + count_elements(shape) * dtype.itemsize != member.file_size:
+                    raise ValueError("its size does not fit its shape")
+                datatype = _notes(member).get("datatype") or dtypes.to_datatype(dtype)
+            self._tensors[name] = StoredTensor(datatype, shape, {slices.whole(shape): member})
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:

@@ -30,7 +30,7 @@ _DATATYPES = {
     "F64": proto.DT_DOUBLE, "C64": proto.DT_COMPLEX64, "F8_E5M2": proto.DT_FLOAT8_E5M2,
     "F8_E4M3": proto.DT_FLOAT8_E4M3FN,
 }  # fmt: skip
-_NAMES = {datatype: name for name, datatype in _DATATYPES.items()}
+_NAMES: dict[int, str] = {datatype: name for name, datatype in _DATATYPES.items()}
 
 
 class SafetensorsFile(Checkpoint):
@@ -93,7 +93,8 @@ def write_safetensors(stream: IO[bytes], tensors: Sequence[Streamed]) -> None:
         kind = _NAMES.get(dtypes.to_datatype(tensor.dtype))
         if kind is None or tensor.name == _METADATA:
             raise UnsupportedError(
-                f"safetensors cannot hold tensor {tensor.name!r}, of {type_name(tensor.datatype)}. Drop or cast it"
+                f"safetensors cannot hold tensor {tensor.name!r}, of {type_name(tensor.datatype)}. "
+                "Drop or cast it"
             )
         end = offset + math.prod(tensor.shape) * tensor.dtype.itemsize
         header[tensor.name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [offset, end]}

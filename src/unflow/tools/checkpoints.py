@@ -349,7 +349,9 @@ def _cast(name: str, pieces: Iterator[Array], dtype: DType) -> Iterator[Array]:
     for piece in pieces:
         with np.errstate(all="ignore"):
             narrow = piece.astype(dtype)
-            lost = narrow != piece if dtypes.is_integer(dtype) else np.isfinite(piece) & ~np.isfinite(narrow)
+            lost = narrow != piece if dtypes.is_integer(dtype) else np.isfinite(piece) != np.isfinite(narrow)
+            if dtype.itemsize == 1 and dtypes.is_float(dtype):  # Some of these stop at their largest value.
+                lost |= np.abs(narrow.astype(np.float64)) < np.abs(piece.astype(np.float64)) / 2 - 1
         if lost.any():
             raise InputError(f"tensor {name!r} holds {piece[lost][0]}, which does not fit in {dtype}")
         yield narrow

@@ -84,9 +84,9 @@ def _gaps(got: Array, want: Array, reference: Array, tolerance: Tolerance) -> tu
     rtol, share = _defaults(want.dtype)
     atol = tolerance.atol
     if atol is None:
-        sizes = abs(reference.astype(wide))
+        sizes = np.abs(reference.astype(wide))
         atol = share * sizes[np.isfinite(sizes)].max(initial=0)
-    allowed = atol + (rtol if tolerance.rtol is None else tolerance.rtol) * abs(b)
+    allowed = atol + (rtol if tolerance.rtol is None else tolerance.rtol) * np.abs(b)
     return gaps, np.isinf(gaps) | (gaps > allowed)
 
 

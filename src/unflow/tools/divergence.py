@@ -17,9 +17,9 @@ from unflow.tools.comparing import EXACT, Tolerance, compare
 from unflow.tools.inlining import inline_calls
 from unflow.tools.references import TensorFlow
 from unflow.tools.requests import Call
+from unflow.tools.runnable import VARIABLES
 
 _TENSORS_AT_ONCE = 256
-_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _WEIGHTS = ("Const", "Variable", "VariableV2", "ReadVariableOp", "ResourceGather")
 
 
@@ -117,6 +117,6 @@ def _variables_of(node: Node, graph: Graph) -> list[str]:
     for source in [graph[port.node] for port in node.inputs] or [node]:
         while source.op == "Identity":
             source = graph[source.inputs[0].node]
-        if source.op in _VARIABLES:
+        if source.op in VARIABLES:
             names.append(source.attr("shared_name", b"").decode(errors="replace") or source.name)
     return list(dict.fromkeys(names))

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from unflow.errors import UnsupportedError
 from unflow.graph.nodes import Graph, parse_port
 from unflow.graph.pruning import reached
-from unflow.proto import FunctionDef, GraphDef, NodeDef, OpDef
+from unflow.proto import AttrValue, FunctionDef, GraphDef, NodeDef, OpDef
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MOST_NODES = 1_000_000
 
 
 def inline_calls(graph_def: GraphDef, fetches: Iterable[str], op_defs: Iterable[OpDef]) -> GraphDef:
-    """A copy in which the calls that `fetches` need are inlined, as `CALL/NODE`. Ifs and Whiles stay whole."""
+    """A copy with the calls that `fetches` need inlined, as `CALL/NODE`. Ifs and Whiles stay whole."""
     functions = {function.signature.name: function for function in graph_def.library.function}
     ops = {op.name: op for op in [*op_defs, *(function.signature for function in functions.values())]}
     needed = {node.name for node in reached(Graph(graph_def.node), map(parse_port, fetches), [])}
@@ -50,7 +50,7 @@ def _body(call: NodeDef, function: FunctionDef, ops: Mapping[str, OpDef]) -> lis
             name=scope + argument.name,
             op="Identity",
             input=[source, *waits_for],
-            attr={"T": {"type": argument.type}},
+            attr={"T": AttrValue(type=argument.type)},
         )
         for argument, source in zip(signature.input_arg, call.input)
     ]
@@ -60,7 +60,9 @@ def _body(call: NodeDef, function: FunctionDef, ops: Mapping[str, OpDef]) -> lis
         nodes.append(NodeDef(name=scope + node.name, op=node.op, input=inputs or waits_for, attr=attrs))
     results = [each for output in signature.output_arg for each in renamed(function.ret[output.name])]
     effects = [f"^{scope}{name}" for name in function.control_ret.values()]
-    types = {"T": {"list": {"type": [output.type for output in signature.output_arg]}}} if results else {}
+    types = (
+        {"T": AttrValue(list={"type": [output.type for output in signature.output_arg]})} if results else {}
+    )
     return [
         *nodes,
         NodeDef(name=call.name, op="IdentityN" if results else "NoOp", input=results + effects, attr=types),

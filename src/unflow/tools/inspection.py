@@ -322,7 +322,8 @@ def _context_lines(contexts: list[Context], indent: str) -> Iterator[str]:
     for context in contexts:
         branch = "" if context.branch is None else f", {str(context.branch).lower()} branch"
         yield shown(
-            f"{indent}{context.kind} {context.name}{branch}: predicate {context.predicate}, pivot {context.pivot}"
+            f"{indent}{context.kind} {context.name}{branch}: "
+            f"predicate {context.predicate}, pivot {context.pivot}"
         )
         outside = [f"{outer}->{inner}" for outer, inner in context.external_values.items()]
         for label, names in (("values", context.values), ("outside", outside), ("exits", context.exits)):

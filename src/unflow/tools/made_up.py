@@ -1,5 +1,6 @@
 """Inputs that fit a signature, for a user who has none at hand. They are the same for the same seed."""
 
+import base64
 import io
 import math
 from collections.abc import Iterable
@@ -29,18 +30,20 @@ _IMAGE_FORMATS = {
 def make_up(signature: Signature, entry: Entry, batch: int, seed: int) -> list[Array]:
     """A value for each of the entry's feeds."""
     rng = np.random.default_rng(seed)
-    has_strings = any(feed.dtype == dtypes.string for feed in entry.feeds)
-    plan = entry.compile().plan if has_strings else None
     values: list[Array] = []
+    texts = []
     for name, spec in signature.inputs.items():
         if name in signature.defaults:
             values.append(signature.defaults[name])
         elif spec.components:
             values += _composite(rng, spec, _shape(name, spec, batch))
-        elif plan and spec.dtype == dtypes.string:
-            values.append(_strings(rng, _shape(name, spec, batch), _users(plan.block, len(values))))
         else:
+            texts += [len(values)] if spec.dtype == dtypes.string else []
             values.append(_dense(rng, spec.dtype, _shape(name, spec, batch)))
+    # The program shows what is done with each string.
+    if texts and (plan := entry.variant_for(values).plan):
+        for position in texts:
+            values[position] = _strings(rng, values[position], _users(plan.block, position))
     return values
 
 
@@ -89,17 +92,16 @@ def _users(block: Block, position: int) -> list[Apply]:
     return users
 
 
-def _strings(rng: np.random.Generator, shape: tuple[int, ...], users: list[Apply]) -> Array:
-    features = [
-        f for apply in users if apply.primitive is parse_examples for f in apply.params["layout"].features
-    ]
-    image_format = next((_IMAGE_FORMATS[a.node.op] for a in users if a.node.op in _IMAGE_FORMATS), None)
+def _strings(rng: np.random.Generator, digits: Array, users: list[Apply]) -> Array:
+    parsers = [apply for apply in users if apply.primitive is parse_examples]
+    features = [feature for apply in parsers for feature in apply.params["layout"].features]
+    ops = dict.fromkeys(apply.node.op for apply in users)
+    image_format = next((_IMAGE_FORMATS[op] for op in ops if op in _IMAGE_FORMATS), None)
     if not features and not image_format:
-        return _dense(rng, dtypes.string, shape)
-    items = [
-        _example(rng, features) if features else _image(rng, image_format) for _ in range(math.prod(shape))
-    ]
-    return np.array(items, object).reshape(shape)
+        return digits
+    items = [_example(rng, features) if features else _image(rng, image_format) for _ in digits.flat]
+    items = list(map(base64.urlsafe_b64encode, items)) if "DecodeBase64" in ops else items
+    return np.array(items, object).reshape(digits.shape)
 
 
 def _example(rng: np.random.Generator, features: Iterable[Feature]) -> bytes:

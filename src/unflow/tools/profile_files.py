@@ -75,7 +75,7 @@ def run_metadata(profile: Profile) -> RunMetadata:
         micros = (start + length) // 1000 - start // 1000
         stats = device.node_stats.add(
             node_name=names[kernel],
-            timeline_label=f"{names[kernel]} = {kernel.apply.node.op or kernel.name}({inputs})",
+            timeline_label=f"{names[kernel]} = {kernel.node.op or kernel.name}({inputs})",
             thread_id=_LANES[kernel.place],
             all_start_micros=(epoch + start) // 1000,
             op_end_rel_micros=micros,
@@ -116,7 +116,7 @@ def trace(profile: Profile) -> str:
         {
             "ph": "X",
             "name": node_name(kernel),
-            "cat": kernel.apply.node.op,
+            "cat": kernel.node.op,
             "pid": 1,
             "tid": _LANES[kernel.place],
             "ts": start / 1000,
@@ -150,7 +150,7 @@ def page(profile: Profile) -> str:
 
     def row(seconds: float, longest: float, name: str, *cells: str) -> str:
         bar = f'<td class="bar"><div style="width:{seconds / (longest or 1):.2%}"></div></td>'
-        numbers = f'<td class="number">{in_seconds(seconds)}</td><td class="number">{profile.share(seconds):.1%}</td>'
+        numbers = "".join(f'<td class="number">{each}</td>' for each in cost(seconds).split(", "))
         rest = "".join(f"<td>{_text(cell)}</td>" for cell in cells)
         return f'<tr><td class="name">{_text(name)}</td>{bar}{numbers}{rest}</tr>'
 
@@ -169,7 +169,7 @@ def page(profile: Profile) -> str:
                 profile.nodes[0].seconds,
                 n.name,
                 n.op,
-                "+".join(n.kernels),
+                n.run_as,
                 in_bytes(n.output_bytes),
                 str(n.calls),
             )

@@ -15,7 +15,7 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
 from unflow.signatures import format_shape
-from unflow.tools.measuring import Kernel, measure
+from unflow.tools.measuring import Kernel, credit_layers, measure
 from unflow.tools.requests import Call, Caller, Requests, read_requests
 from unflow.tools.text import counted, in_bytes, in_seconds, shown, table
 
@@ -24,6 +24,7 @@ _SECONDS_TO_SPEND = 1
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000
 _SCOPE_DEPTH = 32
 _SMALLEST_SCOPE_SHOWN = 0.02
+_KERNELS_SHOWN = 3
 _BAR = 20
 
 
@@ -38,7 +39,12 @@ class NodeCost:
     """New memory for results, in one round if it lies in a loop."""
     calls: int
     kernels: list[str]
+    """The slowest first."""
     places: list[str]
+
+    @property
+    def run_as(self) -> str:
+        return "+".join(self.kernels[:_KERNELS_SHOWN]) + "+..." * (len(self.kernels) > _KERNELS_SHOWN)
 
 
 @dataclass
@@ -81,9 +87,12 @@ class Profile:
         )
         return [
             f"Inputs, {origin}: {shapes or 'none'}",
-            f"{in_seconds(self.seconds)} a call: the median of {self.runs:,}, on {counted(self.threads, 'thread')}. "
-            f"Timed one by one, its {counted(len(self.timeline), 'kernel call')} take {in_seconds(self.kernel_seconds)}.",
-            f"Memory: {in_bytes(self.weight_bytes)} of weights, and about {in_bytes(self.peak_bytes)} of results at the peak.",
+            f"{in_seconds(self.seconds)} a call: the median of {self.runs:,}, "
+            f"on {counted(self.threads, 'thread')}",
+            f"Timed one by one, its {counted(len(self.timeline), 'kernel call')} "
+            f"take {in_seconds(self.kernel_seconds)}",
+            f"Memory: {in_bytes(self.weight_bytes)} of weights, "
+            f"and about {in_bytes(self.peak_bytes)} of results at the peak",
         ]
 
     def share(self, seconds: float) -> float:
@@ -95,20 +104,26 @@ class Profile:
 
         def scope_rows(scopes: list[Scope], depth: int) -> Iterable[tuple[str, ...]]:
             for scope in scopes:
-                if scope.children and self.share(scope.seconds) >= _SMALLEST_SCOPE_SHOWN:
+                if (scope.children or "/" in scope.name) and self.share(
+                    scope.seconds
+                ) >= _SMALLEST_SCOPE_SHOWN:
                     yield *cost(scope.seconds), in_bytes(scope.output_bytes), "  " * depth + scope.name
                     yield from scope_rows(scope.children, depth + 1)
 
         title = f"{self.model}, signature {self.signature!r}" if self.signature else self.model
         nodes = [
-            (*cost(n.seconds), in_bytes(n.output_bytes), str(n.calls), n.op, "+".join(n.kernels), n.name)
+            (*cost(n.seconds), in_bytes(n.output_bytes), str(n.calls), n.op, n.run_as, n.name)
             for n in self.nodes[:top]
         ]
         ops = [
             (*cost(s), op, "#" * round(_BAR * self.share(s)))
             for op, s in itertools.islice(self.ops.items(), top)
         ]
-        lines = [*map(shown, [title, *self.summary()]), "", f"By node ({len(nodes)} of {len(self.nodes):,})"]
+        lines = [
+            *map(shown, [title, *self.summary()]),
+            "",
+            f"By node ({len(nodes)} of {len(self.nodes):,}), each with those fused into it or merged with it",
+        ]
         lines += table([("time", "share", "results", "calls", "op", "run as", "node"), *nodes], range(4))
         if scopes := list(scope_rows(self.scopes, 0)):
             lines += ["", "By scope", *table(scopes, range(3))]
@@ -150,6 +165,7 @@ def profile(
         raise UnsupportedError(f"{call.entry.what} is not compiled, so it has no program to profile")
     timeline = measure(plan.block, caller.options, call.entry.evaluator.shared, call.values, len(times))
     kernels = list(dict.fromkeys(timeline))
+    credit_layers(kernels, call.entry, call.values)
     nodes = _by_node(kernels)
     ops: dict[str, float] = collections.defaultdict(float)
     for node in nodes:
@@ -192,13 +208,13 @@ def new_bytes(kernel: Kernel) -> int:
 
 
 def node_name(kernel: Kernel) -> str:
-    return kernel.apply.node.name or "(inputs)"
+    return kernel.node.name or "(inputs)"
 
 
 def _by_node(kernels: list[Kernel]) -> list[NodeCost]:
     groups = collections.defaultdict(list)
     for kernel in kernels:
-        groups[node_name(kernel), kernel.apply.node.op or "(inputs)"].append(kernel)
+        groups[node_name(kernel), kernel.node.op or "(inputs)"].append(kernel)
     nodes = [
         NodeCost(
             name,
@@ -206,7 +222,7 @@ def _by_node(kernels: list[Kernel]) -> list[NodeCost]:
             sum(kernel.seconds for kernel in group),
             sum(map(new_bytes, group)),
             max(kernel.calls for kernel in group),
-            list(dict.fromkeys(kernel.name for kernel in group)),
+            list(dict.fromkeys(kernel.name for kernel in sorted(group, key=lambda each: -each.seconds))),
             sorted({kernel.place for kernel in group}),
         )
         for (name, op), group in groups.items()

@@ -9,16 +9,18 @@ from unflow.formats import ModelFiles
 from unflow.graph.nodes import FunctionRef, Graph, Library, Node, parse_port
 from unflow.graph.pruning import PLACEHOLDERS, reached
 from unflow.graph.signature_defs import declared
-from unflow.graph.structure import Conditional, Loop, Step
+from unflow.graph.structure import NEXT_ITERATIONS, Conditional, Loop, Step
 from unflow.model.restoring import initialisers, listed_assets
 from unflow.ops import registry
 from unflow.ops.refusals import why_unsupported
-from unflow.proto import DT_BOOL, DT_INT64, GraphDef, NodeDef
+from unflow.proto import DT_BOOL, DT_INT64, GraphDef
 from unflow.signatures import Signature, TensorSpec
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NOT_RESULTS = ("NoOp", "Assert", "Switch", "Exit", "ControlTrigger", "Print", "PrintV2")
 _HOUSEKEEPING = ("Save", "Restore", "Assign", "Apply", "Summary", "Enqueue", "Initialize", "Import")
+_DEPTH_CHANGES = {"Switch": 1, "Merge": -1, "Enter": 1, "Exit": -2}
+VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _FIXED_TYPES = {"ArgMax": DT_INT64, "ArgMin": DT_INT64} | dict.fromkeys(
     ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), DT_BOOL
 )
@@ -53,6 +55,7 @@ class Judge:
         saver = files.meta_graph.saver_def
         targets = initialisers(files)
         fed = [asset.tensor_info.name for asset in listed_assets(files.meta_graph)]
+        self._lacks_weights = files.checkpoint is None and not targets
         if files.checkpoint is not None and saver.restore_op_name:
             targets, fed = [*targets, saver.restore_op_name], [*fed, saver.filename_tensor_name]
         self._on_loading = self._of_call([], [name.partition(":")[0] for name in targets], fed)
@@ -64,9 +67,16 @@ class Judge:
     def _of_call(self, fetches: list[str], targets: list[str], fed: list[str]) -> list[Obstacle]:
         try:
             ports = list(map(parse_port, fetches))
-            return list(self._of_schedule(Schedule(self._graph, ports, targets, map(parse_port, fed))))
+            schedule = Schedule(self._graph, ports, targets, map(parse_port, fed))
+            return [*self._of_schedule(schedule), *self._unset_variables(schedule.nodes)]
         except Error as error:
             return [Obstacle("", "", str(error), True)]
+
+    def _unset_variables(self, nodes: list[Node]) -> list[Obstacle]:
+        if not self._lacks_weights or any(node.op.startswith("Assign") for node in nodes):
+            return []
+        reason = "it has no value, as there is no checkpoint"
+        return [Obstacle(node.name, node.op, reason, True) for node in nodes if node.op in VARIABLES]
 
     def _of_schedule(self, schedule: Schedule) -> Iterator[Obstacle]:
         if schedule.steps is None:
@@ -145,22 +155,25 @@ def likely_outputs(graph_def: GraphDef, graph: Graph) -> list[str]:
 
     chores = [name for name, op in ops.items() if any(word in op for word in _HOUSEKEEPING)]
     leaves = [
-        node.name
-        for node in graph_def.node
-        if node.name not in users
-        and node.op not in (*_NOT_RESULTS, *PLACEHOLDERS)
-        and not _is_pivot(node, ops)
+        name for name, op in ops.items() if name not in users and op not in (*_NOT_RESULTS, *PLACEHOLDERS)
     ]
+    leaves = _outside_control_flow(graph, leaves) if "Switch" in ops.values() else leaves
     fed = after([name for name, op in ops.items() if op in PLACEHOLDERS])
     saving = after([name for name in chores if "Save" in ops[name] or "Summary" in ops[name]]).union(chores)
     leaves = [name for name in leaves if name not in saving]
     return [name for name in leaves if name in fed] or leaves
 
 
-def _is_pivot(node: NodeDef, ops: dict[str, str]) -> bool:
-    return node.op == "Identity" and any(
-        ops.get(each.partition(":")[0]) == "Switch" for each in node.input[:1]
-    )
+def _outside_control_flow(graph: Graph, names: list[str]) -> list[str]:
+    """A node in a branch or a loop may have no value at the end."""
+    depths: dict[str, int] = {}
+    for node in reached(graph, [], names):
+        sources = [*(port.node for port in node.inputs), *node.controls]
+        depth = max((depths.get(source, 0) for source in sources), default=0)
+        op = node.op.removeprefix("Ref")
+        starts_round = op == "Merge" and any(graph[source].op in NEXT_ITERATIONS for source in sources)
+        depths[node.name] = depth + (0 if starts_round else _DEPTH_CHANGES.get(op, 0))
+    return [name for name in names if depths[name] <= 0]
 
 
 def guess_signature(graph_def: GraphDef, graph: Graph, outputs: Iterable[str] = ()) -> Signature:

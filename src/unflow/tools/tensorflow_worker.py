@@ -27,7 +27,7 @@ class Worker:
         return self.tf.__version__
 
     def open(self, kind: str, path: str, prefix: str, tags: Any, threads: int, graph: bytes) -> None:
-        """`graph`, unless empty, takes the place of the stored one. `path` holds a meta graph, or a SavedModel."""
+        """`path` holds a SavedModel or a meta graph. `graph`, unless empty, replaces the stored one."""
         v1 = self.v1
         if self.session is not None:
             self.session.close()

@@ -116,7 +116,7 @@ def verify(
     """Hold a model against TensorFlow in the interpreter `python`, the service at `url`, or a `log`.
 
     `requests` is a file or dicts of inputs. Without, they are the model's warm-up requests, or else made
-    up. `reference_model` is what TensorFlow loads, if not the same model. The result's `passed` is the verdict.
+    up. `reference_model` is what TensorFlow loads, if not the same model. The verdict is in `passed`.
     """
     if [python, url, log].count(None) != 2:
         raise InputError("name one reference: an interpreter with TensorFlow, a URL or a prediction log")
