@@ -20,7 +20,7 @@ _ROWS_PER_PART = 250_000
 
 
 class Part(NamedTuple):
-    """What is scored, or scored again, as a whole: a file, some of its row groups, or some images or sounds."""
+    """What is scored as a whole: a file, some of its row groups, or some images or sounds."""
 
     names: tuple[str, ...]
     paths: tuple[str, ...]

@@ -59,17 +59,13 @@ class Scorer:
     def score(self, part: Part) -> Iterator[Scored]:
         """Raises an Error for the first row that fails, unless rows may be rejected."""
         waiting: collections.deque[Future[Scored]] = collections.deque()
-        pool, most = None, 0
+        pool, most = None, 3 * self.threads
         try:
             for task in self._tasks(part):
-                if pool is None:  # The first task runs alone: it compiles, and shows whether there is state.
+                if pool is None:  # Calls that change the model's state must keep their order.
                     yield self._checked(task.run())
-                    stateful = any(each.uses_state for each in self.caller.entry.variants.values())
-                    threads = 1 if stateful else self.threads
-                    pool, most = (
-                        ThreadPoolExecutor(threads) if self.caller.entry.variants else None,
-                        3 * threads,
-                    )
+                    if self._is_stateless:
+                        pool = ThreadPoolExecutor(self.threads)
                     continue
                 waiting.append(pool.submit(task.run))
                 while len(waiting) > most or (waiting and waiting[0].done()):
@@ -79,6 +75,12 @@ class Scorer:
         finally:
             if pool:
                 pool.shutdown(cancel_futures=True)
+
+    @property
+    def _is_stateless(self) -> bool:
+        """False until a call has compiled the model."""
+        variants = list(self.caller.entry.variants.values())
+        return bool(variants) and not any(variant.uses_state for variant in variants)
 
     def _checked(self, scored: Scored) -> Scored:
         if scored.problems and not self.settings.reject_rows:
@@ -121,8 +123,10 @@ class Scorer:
         sources, caller = columns.binding.sources, self.caller
         fed = [caller.only_string] if columns.binding.as_examples and caller.only_string else sources
         shapes = [caller.signature.inputs[want.name].shape for want in fed]
-        if () in shapes or (rows.are_whole and shapes == [None] and rows.files):
+        if set(shapes) == {()}:
             return _Batch(1, False, True)
+        if () in shapes:  # Each row has its own value of the scalar.
+            return _Batch(1, True, False)
         if fixed := [shape[0] for shape in shapes if shape and shape[0]]:
             return _Batch(fixed[0], True, False)
         size = sum(rows.table.column(at).nbytes for places in sources.values() for at in places)
@@ -170,7 +174,7 @@ class _Task:
             error.args = (f"{self.name}: {error}",)
             raise
         self.problems.sort(key=lambda problem: problem.row)
-        is_first = not len(self.chosen) or self.chosen[0] == 0
+        is_first = not len(self.chosen) or not self.chosen[0]
         return Scored(self._table(), self.problems, self.rows.skipped * is_first, self.rows.progress or 0.0)
 
     def _take(self, table: pa.Table, chosen: Array) -> pa.Table:
@@ -199,9 +203,9 @@ class _Task:
 
     def _call(self, prepared: Any, chosen: Array, start: int, stop: int) -> None:
         """Halves a batch that fails, until the rows at fault stand alone."""
-        if self.problems and not self.settings.reject_rows:
-            if self.rows.numbers[chosen[start]] >= min(problem.row for problem in self.problems):
-                return
+        failed = [] if self.settings.reject_rows else [problem.row for problem in self.problems]
+        if failed and min(failed) <= self.rows.numbers[chosen[start]]:  # Only the first will be told of.
+            return
         size = self.batch.rows if self.batch.is_fixed else stop - start
         try:
             outputs = self.caller.call(prepared, start, stop, size)
@@ -210,9 +214,11 @@ class _Task:
                 raise
             if stop - start == 1:
                 reason = min(error.reasons.values()) if isinstance(error, BadRows) else str(error)
-                return self._reject(chosen[start], "", reason)
-            self._call(prepared, chosen, start, (start + stop) // 2)
-            return self._call(prepared, chosen, (start + stop) // 2, stop)
+                self._reject(chosen[start], "", reason)
+            else:
+                self._call(prepared, chosen, start, (start + stop) // 2)
+                self._call(prepared, chosen, (start + stop) // 2, stop)
+            return
         columns = {
             name: results.column(
                 name, value, self.caller.outputs[name], size, self.batch.is_fixed, self.batch.is_scalar

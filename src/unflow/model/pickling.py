@@ -42,8 +42,9 @@ def reduce(model: Model) -> tuple[Any, ...]:
                     )
                 return _STORE if item is store else None
 
+        held = (store.resources, model._blockers, library.custom_gradients)
         try:
-            Pickler(state, 5, buffer_callback=buffers.append).dump((store.resources, model._blockers))
+            Pickler(state, 5, buffer_callback=buffers.append).dump(held)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise UnsupportedError(f"{model.path} holds state that cannot be pickled: {error}") from None
         # Variables are replaced when written, but a table may change in place after the lock is released.
@@ -73,6 +74,7 @@ def rebuild(
             attrs = {attr: AttrValue.FromString(value) for attr, value in function[1:]}
             return library.instantiate(FunctionRef(function[0], attrs)).graph[name]
 
-    store.resources, model._blockers = Unpickler(io.BytesIO(state), buffers=arrays).load()
+    held = Unpickler(io.BytesIO(state), buffers=arrays).load()
+    store.resources, model._blockers, library.custom_gradients = held
     model.signature_defs = signature_defs
     return model

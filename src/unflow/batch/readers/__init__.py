@@ -74,7 +74,7 @@ def _read(
         head, stream = _peeked(gzip.GzipFile(fileobj=stream), name, can_seek=False)
     kind = request.settings.input_format or _format_of(name, head)
     if kind in ("parquet", "npz") and not stream.seekable():
-        spool = stack.enter_context(tempfile.TemporaryFile())
+        spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(stream, spool)
         stream = spool
     if kind in ("csv", "tsv", "jsonl"):

@@ -24,7 +24,7 @@ from unflow.model.tables.cells import binary_array, splits_of
 from unflow.model.tables.matching import folded
 from unflow.model.tables.numbers import from_numpy
 from unflow.model.tables.packed import Buffer
-from unflow.proto.serving import Example
+from unflow.proto import Example
 
 T = TypeVar("T")
 FILE_COLUMN = "file"

@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line. Arrow reads regular blocks, and Python says what is wrong with others."""
+"""JSON Lines. Arrow reads regular blocks, and Python reads the others and says what is wrong."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ class _Reader:
         return Rows(table, np.array(list(records), np.int64), problems, skipped=skipped)
 
     def _columns(self, records: dict[int, list[Any]]) -> list[tuple[int, str]]:
-        """Those that some row has or that every row needs. Rows give either features or the serialized input."""
+        """Those that some row has or every row needs. Rows give either features or the serialized input."""
         seen = {
             name
             for at, name in enumerate(self.names)

@@ -76,7 +76,7 @@ class Caller:
     def decodes_media(self) -> bool:
         functions = self.entry.evaluator.library.messages.values()
         nodes = [
-            *self.entry.evaluator.library._graph.node,
+            *self.entry.evaluator.library.graph_def.node,
             *(node for each in functions for node in each.node_def),
         ]
         return any(node.op in _DECODERS for node in nodes)
