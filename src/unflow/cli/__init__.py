@@ -9,13 +9,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unflow.cli import checkpoint, inspect, predict, profile, serve, tf_serving, verify
+from unflow.cli import checkpoint, export, inspect, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
 
 _COMMANDS: dict[str, Any] = {
     "predict": predict,
     "serve": serve,
     "tf-serving": tf_serving,
+    "export": export,
     "inspect": inspect,
     "checkpoint": checkpoint,
     "profile": profile,

@@ -96,7 +96,7 @@ class Evaluator:
     def differentiator(self) -> Differentiator:
         from unflow.compiler.autodiff import Differentiator
 
-        return Differentiator(self.library.graph_def, self.store)
+        return Differentiator(self.library, self.store)
 
     def run(self, schedule: Schedule, feeds: Sequence[Tensor]) -> list[Tensor]:
         """The fetched tensors, for a feed at each of the schedule's fed ports."""

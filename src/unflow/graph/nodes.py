@@ -136,6 +136,7 @@ class Library:
 
     def __init__(self, graph: GraphDef) -> None:
         self.graph_def = graph
+        self.custom_gradients: dict[str, Any] = {}
         self._instances: dict[Any, Function] = {}
 
     @functools.cached_property

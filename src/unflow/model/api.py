@@ -18,6 +18,7 @@ from unflow.cpus import available_cpus
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.formats import ModelFiles, open_model
+from unflow.graph.custom_gradients import read_custom_gradients
 from unflow.graph.nodes import Graph, Library, Port, parse_port
 from unflow.graph.pruning import PLACEHOLDERS, reached
 from unflow.graph.signature_defs import declared, read_signatures
@@ -66,6 +67,7 @@ class Model:
         self._options, self._producer = options, graph_def.versions.producer
         self._graph = Graph(graph_def.node)
         self._evaluator = Evaluator(Library(graph_def), Store(files.folder))
+        self._evaluator.library.custom_gradients = read_custom_gradients(files.meta_graph)
         self.signature_defs = dict(files.meta_graph.signature_def)
         """The SignatureDef messages, as stored."""
         self.signatures = read_signatures(files.meta_graph, self._graph)
@@ -122,20 +124,27 @@ class Model:
         return entry(list(feeds.values()))
 
     def gradients(
-        self, inputs: Mapping[str, Any], of: str, wrt: Iterable[str], signature: str = DEFAULT_SIGNATURE
+        self,
+        inputs: Mapping[str, Any],
+        of: str,
+        wrt: Iterable[str],
+        signature: str = DEFAULT_SIGNATURE,
+        *,
+        weights: Any = None,
     ) -> dict[str, Array]:
         """The gradient of the sum of the output `of`, for each input or variable that `wrt` names.
 
+        `weights`, which broadcast to the output, make that a weighted sum: one-hot ones pick a class.
         For a model without signatures, the inputs and the output go by their tensors' names.
         """
         from unflow.model.gradients import gradients
 
         if not self.signatures:
             entry = self._entry("the call", [(name, self.spec(name)) for name in inputs], [of], [])
-            return gradients(entry, list(inputs.values()), of, _names(wrt))
+            return gradients(entry, list(inputs.values()), of, _names(wrt), weights)
         predictor = self._predictors.get((signature, of)) or self._predictor((signature, of))
         values = predictor.pick(_completed(inputs, predictor.signature))
-        return gradients(predictor.entry, values, of, _names(wrt))
+        return gradients(predictor.entry, values, of, _names(wrt), weights)
 
     def spec(self, tensor: str) -> TensorSpec:
         """What the graph says of a tensor, which is named `node` or `node:number`."""

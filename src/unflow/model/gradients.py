@@ -25,7 +25,9 @@ from unflow.ops.refusals import refusal
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 
 
-def gradients(entry: Entry, values: Sequence[Any], of: str, wrt: Sequence[str]) -> dict[str, Array]:
+def gradients(
+    entry: Entry, values: Sequence[Any], of: str, wrt: Sequence[str], weights: Any
+) -> dict[str, Array]:
     """Of the sum of what `entry` fetches, for each of the feeds and variables in `wrt`."""
     if entry.blockers:
         raise refusal(entry.what, entry.blockers)
@@ -44,8 +46,18 @@ def gradients(entry: Entry, values: Sequence[Any], of: str, wrt: Sequence[str]) 
         ys = [y for y in parts if is_differentiable(y.dtype)]
         if not ys:
             raise InputError(f"output {of!r} is {dtypes.name_of(parts[0].dtype)}, which has no gradient")
-        found = tape.gradients(ys, [p.full(y.shape, 1, y.dtype) for y in ys], list(watched.values()))
+        found = tape.gradients(ys, [_seed(y, weights) for y in ys], list(watched.values()))
     return {name: np.array(gradient) for name, gradient in zip(watched, found)}
+
+
+def _seed(y: Tensor, weights: Any) -> Array:
+    array = convert("weights", 1 if weights is None else weights, y.dtype)
+    try:
+        return np.broadcast_to(array, y.shape)
+    except ValueError:
+        raise InputError(
+            f"weights of shape {list(array.shape)} do not suit an output of {list(y.shape)}"
+        ) from None
 
 
 def _variables(evaluator: Differentiator, schedule: Schedule) -> dict[str, Variable]:

@@ -27,7 +27,7 @@ def round_half_away(x: Array) -> Array:
 
 
 @host(lambda low, high: [Type(float32, low.shape)] * 5)
-def _nudge(low: Array, high: Array, *, num_bits: int, narrow_range: bool) -> tuple[Array, ...]:
+def nudge(low: Array, high: Array, *, num_bits: int, narrow_range: bool) -> tuple[Array, ...]:
     """A range that holds zero exactly: its ends, its step, the step's inverse and the steps below zero."""
     first, last = np.float32(narrow_range), np.float32(2**num_bits - 1)
     step, inverse = (high - low) / (last - first), (last - first) / (high - low)
@@ -43,7 +43,7 @@ def _fake_quantize(
 ) -> Tensor:
     if not 2 <= num_bits <= 16:
         raise Error(f"num_bits must be between 2 and 16, not {num_bits}")
-    start, end, step, inverse, zero = _nudge(low, high, num_bits=num_bits, narrow_range=narrow_range)
+    start, end, step, inverse, zero = nudge(low, high, num_bits=num_bits, narrow_range=narrow_range)
     shifted = p.maximum(p.minimum(x, end), start) - start
     return p.floor((shifted / step if divide else shifted * inverse) - zero + 0.5) * step
 

@@ -26,7 +26,7 @@ def _transformed(x: Tensor, lengths: Tensor, *, kind: str, axes: tuple[int, ...]
 
 
 @host(_transformed)
-def _transform(
+def transform(
     x: Array, lengths: Array, *, kind: str, axes: tuple[int, ...], dtype: DType, pad: bool
 ) -> Array:
     """Axes that are too long are cut. Those that are too short are an error, unless `pad`."""
@@ -54,7 +54,7 @@ def _over(x: Tensor, lengths: Tensor, axes: tuple[int, ...], kind: str, asked: D
     if lengths.ndim != 1:
         raise Error(f"fft_length must be a vector, not a tensor of shape {list(lengths.shape)}")
     p.require_same(lengths.shape[0], len(axes), "fft_length has {} elements, not {}")
-    return _transform(x, p.reshape(lengths, [len(axes)]), kind=kind, axes=axes, dtype=dtype, pad=pad)
+    return transform(x, p.reshape(lengths, [len(axes)]), kind=kind, axes=axes, dtype=dtype, pad=pad)
 
 
 def _register_over_last_axes(count: int, suffix: str) -> None:

@@ -41,7 +41,7 @@ def _lstm_size(x: Tensor, rank: int, cs: Tensor, h: Tensor, w: Tensor, peepholes
     return size
 
 
-def _lstm_step(
+def lstm_step(
     gates: Any, cs: Tensor, peepholes: Any, cell_clip: float, sigmoid: Any, tanh: Any, clip: Any
 ) -> tuple[Tensor, ...]:
     """`gates` are i, c, f and o before their activations. The functions are primitives, or NumPy's."""
@@ -66,12 +66,12 @@ def LSTMBlockCell(
     for extent in (*x.shape, size):
         p.require_at_most(1, extent, "each size must be at least {}, not {}")
     i, c, f, o = p.split(p.matmul(p.concat([widened(x), h], 1), w) + b, 1, [size] * 4)
-    outputs = _lstm_step((i, c, f + forget_bias, o), cs, peepholes, cell_clip, p.sigmoid, p.tanh, p.clip)
+    outputs = lstm_step((i, c, f + forget_bias, o), cs, peepholes, cell_clip, p.sigmoid, p.tanh, p.clip)
     return tuple(p.cast(output, x.dtype) for output in outputs)
 
 
 @host(lambda steps, gates, cs, *others: [Type(cs.dtype, (gates.shape[0], *cs.shape))] * 7)
-def _unroll(
+def unroll(
     steps: Array,
     inputs: Array,
     cs: Array,
@@ -90,7 +90,7 @@ def _unroll(
     for time in range(int(steps)):
         total = h @ w + inputs[time]
         gates = [total[:, column] for column in columns]
-        results = _lstm_step(gates, cs, peepholes, cell_clip, _sigmoid, np.tanh, p.clip.numpy)
+        results = lstm_step(gates, cs, peepholes, cell_clip, _sigmoid, np.tanh, p.clip.numpy)
         for index, result in enumerate(results):
             outputs[index, time] = result
         cs, h = results[1], results[-1]
@@ -120,7 +120,7 @@ def _block_lstm(
         forget, b + forget_bias, b
     )
     gates = p.reshape(product, [times, batch, 4 * size])
-    outputs = _unroll(
+    outputs = unroll(
         steps, gates, cs, h, from_h, *peepholes * use_peephole, order=order, cell_clip=cell_clip
     )
     return tuple(p.cast(output, x.dtype) for output in outputs)

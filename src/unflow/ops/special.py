@@ -70,7 +70,8 @@ _FORMULAS: dict[str, Formula] = {
     "BesselY0": lambda s, x: s.y0(np.maximum(x, 0)),
     "BesselY1": lambda s, x: np.where((x == 0) & (x.itemsize == 4), np.nan, s.y1(np.maximum(x, 0))),
 }
-register_plain({name: _primitive(name, formula) for name, formula in _FORMULAS.items()})
+PRIMITIVES = {name: _primitive(name, formula) for name, formula in _FORMULAS.items()}
+register_plain(dict(PRIMITIVES))
 
 
 # A parameter of zero gives NaN, as it does up to TensorFlow 2.21. Later versions give the limit.

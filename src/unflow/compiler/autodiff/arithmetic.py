@@ -14,7 +14,7 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor
 from unflow.dtypes import DType
 from unflow.ops import math as ops
-from unflow.ops import reductions
+from unflow.ops import reductions, special
 
 Axes = tuple[int, ...]
 Formula = Callable[..., Tensor] | None
@@ -95,12 +95,14 @@ _FORMULAS: dict[Primitive, tuple[Formula, ...]] = {
         lambda dy, y, a, b, *, Tout: p.cast(dy, a.dtype),
         lambda dy, y, a, b, *, Tout: p.cast(p.multiply(dy, 1j), b.dtype),
     ),
-}
-_FORMULAS |= {
     named("Real"): (lambda dy, y, x, *, Tout: dy,),
     named("Imag"): (lambda dy, y, x, *, Tout: p.multiply(p.cast(dy, x.dtype), -1j),),
     named("Angle"): (lambda dy, y, x, *, Tout: p.multiply(p.cast(dy, x.dtype), -1j) / x,),
     named("ComplexAbs"): (lambda dy, y, x, *, Tout: p.cast(ops.DivNoNan(dy, y), x.dtype) * ops.conjugate(x),),
+    special.PRIMITIVES["Lgamma"]: (lambda dy, y, x: dy * named("Digamma")(x),),
+    special.PRIMITIVES["Digamma"]: (lambda dy, y, x: dy * named("Polygamma")(np.ones((), x.dtype), x),),
+    special.PRIMITIVES["Erfinv"]: (lambda dy, y, x: dy * p.exp(y * y) / _ERF_SLOPE,),
+    special.PRIMITIVES["Ndtri"]: (lambda dy, y, x: dy * p.exp(y * y / 2) * math.sqrt(2 * math.pi),),
 }
 for _primitive, _formulas in _FORMULAS.items():
     elementwise(_primitive, *_formulas)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from unflow.compiler.autodiff.tape import Tape, filled, is_differentiable, refusing
+from unflow.compiler.autodiff.tape import Pull, Tape, filled, is_differentiable, refusing
+from unflow.compiler.autodiff.whole_ops import RULES, SYMBOLIC_RULES
 from unflow.compiler.calls import Outputs
 from unflow.compiler.evaluator import Evaluator
 from unflow.core import prims as p
@@ -15,32 +17,26 @@ from unflow.core.tracing import taping
 from unflow.core.values import Tensor, is_staged
 from unflow.dtypes import DType, boxed
 from unflow.errors import Error, UnsupportedError
-from unflow.graph.nodes import FunctionRef, Library, Node
-from unflow.ops import math
+from unflow.graph.custom_gradients import CustomGradient
+from unflow.graph.nodes import FunctionRef, Library, Node, parse_port
 from unflow.ops.lists import TensorList
 from unflow.ops.registry import Op
-from unflow.proto import GraphDef, NodeDef
+from unflow.proto import NodeDef
 
-_MASKED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "DivNoNan": lambda x, y: p.where(p.equal(y, 0), 0, p.divide(x, p.where(p.equal(y, 0), 1, y))),
-    "MulNoNan": lambda x, y: p.where(p.equal(y, 0) & (p.is_nan(x) | p.is_inf(x)), 0, x) * y,
-    "Xdivy": lambda x, y: math.Xdivy(x, p.where(p.equal(x, 0), 1, y)),
-    "Xlogy": lambda x, y: math.Xlogy(x, p.where(p.equal(x, 0), 1, y)),
-    "Xlog1py": lambda x, y: math.Xlog1py(x, p.where(p.equal(x, 0), 1, y)),
-}
-"""Ops that discard a NaN, in forms that never make one: it would come back as a gradient."""
-_STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")
-"""TensorFlow's gradients of these are not those of what they compute."""
 _OVERRIDE = "_gradient_op_type"
 
 
 class Differentiator(Evaluator):
     """It needs nodes of its own, since a node remembers the evaluator that calls its functions."""
 
-    def __init__(self, graph_def: GraphDef, store: Store) -> None:
-        super().__init__(Library(graph_def), store)
-        library = graph_def.library
-        self._gradient_defs = {each.function_name: each.gradient_func for each in library.gradient}
+    def __init__(self, library: Library, store: Store) -> None:
+        super().__init__(Library(library.graph_def), store)
+        self._custom: dict[str, CustomGradient] = library.custom_gradients
+        self._calls: list[tuple[str, dict[str, Any]]] = []
+        """The functions that are running, with their nodes' outputs. The store's lock guards it."""
+        self._gradient_defs = {
+            each.function_name: each.gradient_func for each in library.graph_def.library.gradient
+        }
 
     @property
     def differentiator(self) -> Differentiator:
@@ -53,7 +49,7 @@ class Differentiator(Evaluator):
         if ref.name in self._gradient_defs:
             return self.call(ref._replace(name=self._gradient_defs[ref.name]), *inputs).flat
         arguments, dys = list(inputs[: len(types)]), inputs[len(types) :]
-        tape, watched = Tape(), {}
+        tape, watched = Tape(symbolic=True), {}
         for at, x in enumerate(arguments):
             if is_differentiable(x.dtype):
                 arguments[at] = watched[at] = tape.watch(x)
@@ -81,7 +77,7 @@ class Differentiator(Evaluator):
     def call(self, ref: FunctionRef, *arguments: Tensor) -> Outputs:
         tape = taping.get()
         if tape is None or ref.name not in self._gradient_defs:
-            return super().call(ref, *arguments)
+            return self._call_plainly(ref, arguments) if self._custom else super().call(ref, *arguments)
         values, node = list(map(tape.value, arguments)), tape.node
         with tape.paused():
             outputs = self.call(ref, *values)
@@ -96,11 +92,23 @@ class Differentiator(Evaluator):
         tape.node = node
         return _regrouped(outputs, tape.note(list(map(tape.source, arguments)), outputs.flat, pull))
 
+    def _call_plainly(self, ref: FunctionRef, arguments: Sequence[Tensor]) -> Outputs:
+        """A custom gradient may capture any tensor of the function that it lies in, so all are kept."""
+        names = self.library.instantiate(ref).arguments
+        self._calls.append((ref.name, {name: Outputs([[x]]) for name, x in zip(names, arguments)}))
+        try:
+            return super().call(ref, *arguments)
+        finally:
+            self._calls.pop()
+
     def apply(self, node: Node, inputs: list[Any], *, run_for_effect: bool = False) -> Any:
         tape = taping.get()
         while tape is not None:
             tape.node, tape = node.origin, tape.outer
-        return super().apply(node, inputs, run_for_effect=run_for_effect)
+        outputs = super().apply(node, inputs, run_for_effect=run_for_effect)
+        if self._calls:
+            self._calls[-1][1][node.name] = outputs
+        return outputs
 
     def _invoke(self, node: Node, op: Op | None, *inputs: Tensor) -> Outputs:
         tape = taping.get()
@@ -108,14 +116,46 @@ class Differentiator(Evaluator):
             return Outputs([[_stopped(tape, inputs[0])]])
         if tape is None or not any(map(is_staged, inputs)):
             return self._invoke_plainly(node, op, inputs)
-        if reason := _why_refused(node):
-            return self._invoke_opaquely(tape, node, op, inputs, reason)
-        if node.op in _MASKED:
-            return Outputs.of(_MASKED[node.op](*inputs), ())
+        if pull := self._own_gradient(tape, node, inputs):
+            return self._invoke_whole(tape, node, op, inputs, pull)
         try:
             return super()._invoke(node, op, *inputs)
         except CannotStage:
-            return self._invoke_opaquely(tape, node, op, inputs, "unflow has no gradient for it")
+            return self._invoke_whole(tape, node, op, inputs, refusing("unflow has no gradient for it"))
+
+    def _own_gradient(self, tape: Tape, node: Node, inputs: Sequence[Tensor]) -> Pull | None:
+        if node.op == "PreventGradient":
+            message = node.attr("message", b"").decode(errors="replace")
+            return refusing(f"the model forbids a gradient here: {message!r}")
+        override = node.attr(_OVERRIDE, b"").decode(errors="replace")
+        if override and not override.startswith("PartitionedCall") and not tape.symbolic:
+            lost = refusing(
+                f"its gradient is Python code ({override!r}) that the model does not hold in full"
+            )
+            return self._custom_gradient(tape, override, inputs) or lost
+        if (rule := (SYMBOLIC_RULES if tape.symbolic else RULES).get(node.op)) is None:
+            return None
+        values = list(map(tape.value, inputs))
+        return lambda dys, wanted: [rule(at, dys[0], *values, **node.prepared[1]) for at in wanted]
+
+    def _custom_gradient(self, tape: Tape, name: str, inputs: Sequence[Tensor]) -> Pull | None:
+        """For an IdentityN node, whose outputs are like its inputs."""
+        if (custom := self._custom.get(name)) is None:
+            return None
+        running, captured = dict(self._calls), []
+        for function, tensor in custom.captures:
+            port, outputs = parse_port(tensor), running.get(function, {})
+            if (found := outputs.get(port.node) or outputs.get(_argument_name(port.node))) is None:
+                return None
+            captured.append(tape.value(found.pick(port)[0]))
+
+        def pull(dys: list[Tensor], wanted: list[int]) -> list[Tensor]:
+            results = self.call(FunctionRef(custom.function, {}), *filled(dys, inputs), *captured).flat
+            if len(results) != len(custom.positions):
+                raise UnsupportedError("its custom gradient is sparse")
+            return list(map(dict(zip(custom.positions, results)).get, wanted))
+
+        return pull
 
     def _invoke_plainly(self, node: Node, op: Op | None, inputs: Sequence[Tensor]) -> Outputs:
         try:
@@ -123,24 +163,18 @@ class Differentiator(Evaluator):
         except CannotStage:  # It looked into a value inside a list.
             raise UnsupportedError("unflow has no gradient for it") from None
 
-    def _invoke_opaquely(
-        self, tape: Tape, node: Node, op: Op | None, inputs: Sequence[Tensor], reason: str
+    def _invoke_whole(
+        self, tape: Tape, node: Node, op: Op | None, inputs: Sequence[Tensor], pull: Pull
     ) -> Outputs:
-        """The op's results, which are refused only if a gradient comes back to them."""
+        """As one step of the tape. A `pull` that refuses does so only if a gradient comes back to it."""
         with tape.paused():
             outputs = self._invoke(node, op, *map(tape.value, inputs))
-        return _regrouped(outputs, tape.note(inputs, outputs.flat, refusing(reason)))
+        return _regrouped(outputs, tape.note(inputs, outputs.flat, pull))
 
 
-def _why_refused(node: Node) -> str | None:
-    if node.op == "PreventGradient":
-        return f"the model forbids a gradient here: {node.attr('message', b'').decode(errors='replace')!r}"
-    if node.op.startswith(_STRAIGHT_THROUGH):
-        return "unflow has no gradient for it"
-    override = node.attr(_OVERRIDE, b"").decode(errors="replace")
-    if override and not override.startswith("PartitionedCall"):
-        return f"its gradient was replaced in Python, by {override!r}"
-    return None
+def _argument_name(placeholder: str) -> str:
+    """What a function's signature calls the argument that was this placeholder."""
+    return re.sub("[^a-z0-9]", "_", placeholder.lower()).lstrip("_0123456789")
 
 
 def _stopped(tape: Tape | None, x: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from unflow.compiler.autodiff.arithmetic import swapped
 from unflow.compiler.autodiff.movement import scattered
-from unflow.compiler.autodiff.tape import CONTAINERS, named, rule, summed_to
+from unflow.compiler.autodiff.tape import CONTAINERS, Tape, named, rule, summed_to
 from unflow.core import prims as p
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor
@@ -18,9 +19,12 @@ from unflow.dtypes import Array
 from unflow.errors import UnsupportedError
 from unflow.ops import (
     elements,
+    fourier,
     lists,
+    patches,
     ragged,
     ragged_to_dense,
+    rnn_cells,
     scatter,
     searching,
     segments,
@@ -160,3 +164,77 @@ def _solve(at: int, dy: Tensor, y: Tensor, matrix: Tensor, rhs: Tensor, *, adjoi
 
 def _adjoint(x: Tensor) -> Tensor:
     return conjugate(swapped(x))
+
+
+def _through(
+    formula: Callable[..., Any], at: int, dy: Any, y: Any, *operands: Tensor, **params: Any
+) -> Tensor:
+    """The gradient of `formula`, which computes in other primitives what this one does."""
+    tape = Tape()
+    x = tape.watch(operands[at])
+    with tape.recording():
+        ys = formula(*operands[:at], x, *operands[at + 1 :], **params)
+    return tape.gradients(*((ys, dy) if type(y) is tuple else ([ys], [dy])), [x])[0]
+
+
+def _sparse_product(
+    indices: Array, values: Tensor, shape: Array, b: Tensor, *, adjoint_a: bool, adjoint_b: bool
+) -> Tensor:
+    rows, columns = indices.T[::-1] if adjoint_a else indices.T
+    terms = (
+        p.gather(_adjoint(b) if adjoint_b else b, columns)
+        * (conjugate(values) if adjoint_a else values)[:, None]
+    )
+    return scattered(terms, rows, 0, shape.item(int(adjoint_a)))
+
+
+def _unrolled(
+    steps: Array,
+    inputs: Tensor,
+    cs: Tensor,
+    h: Tensor,
+    w: Tensor,
+    *peepholes: Tensor,
+    order: str,
+    cell_clip: float,
+) -> list[Tensor]:
+    history = []
+    for given in elements.rows(inputs)[: int(steps)]:
+        gates = dict(zip(order, p.split(p.matmul(h, w) + given, 1, [cs.shape[1]] * 4)))
+        history.append(
+            rnn_cells.lstm_step(
+                [gates[each] for each in "icfo"], cs, peepholes, cell_clip, p.sigmoid, p.tanh, p.clip
+            )
+        )
+        cs, h = history[-1][1], history[-1][-1]
+    return [
+        p.pad(elements.stack(*each), [(0, inputs.shape[0] - int(steps)), (0, 0), (0, 0)])
+        for each in zip(*history)
+    ]
+
+
+rule(sparse_math.sparse_dense_matmul)(functools.partial(_through, _sparse_product))
+rule(rnn_cells.unroll)(functools.partial(_through, _unrolled))
+
+
+@rule(patches.MaxPoolWithArgmax)
+def _pool_with_argmax(at: int, dys: list[Tensor], ys: Any, x: Tensor, **attrs: Any) -> Tensor:
+    return named("MaxPoolGradWithArgmax")(
+        x, dys[0], ys[1], include_batch_in_index=attrs["include_batch_in_index"]
+    )
+
+
+@rule(fourier.transform)
+def _fourier(
+    at: int, dy: Tensor, y: Tensor, x: Tensor, lengths: Array, *, kind: str, axes: tuple[int, ...], **_: Any
+) -> Tensor:
+    """A transform's matrix is symmetric, and so is its own transpose."""
+    dtype, last = np.promote_types(dy.dtype, np.complex64), axes[-1]
+    whole = "ifft" if kind.startswith("i") else "fft"
+    dx = fourier.transform(p.cast(dy, dtype), lengths, kind=whole, axes=axes, dtype=dtype, pad=True)
+    if kind == "irfft":  # Each frequency stands for its mirror image too, unless it is its own.
+        bins = np.arange(lengths.item(-1) // 2 + 1)
+        counts = np.where(2 * bins % lengths.item(-1), 2, 1).astype(dtype)
+        dx = p.slice_axis(dx, last, 0, len(bins)) * p.expand_dims(counts, range(1, x.ndim - last))
+    dx = dx[tuple(slice(size) for size in x.shape)]
+    return p.pad(dx, [(0, wanted - size) for wanted, size in zip(x.shape, dx.shape)])

@@ -76,7 +76,9 @@ class _Step(NamedTuple):
 class Tape:
     """A tape that is made while another records lies inside it, and its work is differentiated in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, symbolic: bool = False) -> None:
+        self.symbolic = symbolic
+        """Whether it serves a SymbolicGradient op."""
         self.outer: Tape | None = taping.get()
         self.node = self.outer.node if self.outer else Origin("", "")
         self._block = Block()

@@ -68,22 +68,25 @@ def _set(g: Writer, sequence: Any, index: Tensor, item: Tensor, grows: bool) -> 
 
 
 def _stacked(g: Writer, sequence: Tensor) -> Any:
-    """One pass finds the shape of the elements that are set, and another brings all to that shape."""
+    """One pass finds the shape of the elements that are set, and another gives it to the rest."""
     if not g.is_sequence(sequence) or (known := element_shape(sequence)) is None:
         return None
     rank, count = len(known), g.SequenceLength(sequence)
-    if not rank:
-        return g.ConcatFromSequence(sequence, axis=0, new_axis=1)
 
     def widen(index: str, shape: str) -> list[str]:
         sizes = g.Concat(g.Shape(g.SequenceAt(sequence, index)), g.int64s([-1] * rank), axis=0)
         return [g.Max(shape, g.Slice(sizes, g.int64s([0]), g.int64s([rank])))]
 
+    def fill(index: str) -> list[str]:
+        item = g.SequenceAt(sequence, index)
+        is_unset = g.Equal(g.Size(g.Shape(item)), _ZERO)
+        return [g.Expand(item, g.Where(is_unset, shape, np.ones((), int64)))]
+
     first = g.int64s(size if type(size) is int else -1 for size in known)
     [shape] = g.repeat(count, widen, [first], [Type(int64, (rank,))])
     g.fail_unless(g.GreaterOrEqual(shape, _ZERO))
     row = Type(g.element_dtypes[g.name(sequence)], (None,) * rank)
-    [rows] = g.repeat(count, lambda index: [g.Expand(g.SequenceAt(sequence, index), shape)], [], [row])
+    [rows] = g.repeat(count, fill, [], [row])
     return g.Reshape(rows, g.Concat(g.Unsqueeze(count, g.int64s([0])), shape, axis=0), allowzero=1)
 
 

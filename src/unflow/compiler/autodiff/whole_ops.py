@@ -1,0 +1,84 @@
+"""Ops whose gradient in TensorFlow is not that of the primitives that compute them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unflow.compiler.autodiff.tape import summed_to
+from unflow.core import prims as p
+from unflow.core.values import Tensor
+from unflow.dtypes import float32
+from unflow.errors import UnsupportedError
+from unflow.ops import math
+from unflow.ops.fake_quantization import nudge
+
+Rules = dict[str, Callable[..., Tensor]]
+"""By op: `rule(at, dy, *inputs, **attrs)` gives the gradient of input `at`."""
+
+
+def _binary(*formulas: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda at, dy, x, y: summed_to(formulas[at](dy, x, y), (x, y)[at].shape)
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    return p.cast(p.not_equal(x, 0), x.dtype)
+
+
+def _fake_quantized(
+    at: int,
+    dy: Tensor,
+    x: Tensor,
+    *ends: Tensor,
+    num_bits: int = 8,
+    narrow_range: bool = False,
+    **attrs: float,
+) -> Tensor:
+    """Rounding is passed straight through. What is clipped goes to the end of the range that clips it."""
+    ends = ends or (np.array(attrs.get("min", -6), float32), np.array(attrs.get("max", 6), float32))
+    start, end, *_ = nudge(*ends, num_bits=num_bits, narrow_range=narrow_range)
+    taken = [(x >= start) & (x <= end), x < start, x > end][at]
+    return summed_to(p.where(taken, dy, 0), (x, *ends)[at].shape)
+
+
+def _straight_through(at: int, dy: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
+    return None if at else dy
+
+
+def _refused(at: int, dy: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
+    raise UnsupportedError("unflow has no gradient for it")
+
+
+RULES: Rules = {
+    # These discard a NaN, which would otherwise come back as a gradient.
+    "DivNoNan": _binary(
+        lambda dy, x, y: math.DivNoNan(dy, y), lambda dy, x, y: dy * math.DivNoNan(math.DivNoNan(-x, y), y)
+    ),
+    "MulNoNan": _binary(lambda dy, x, y: math.MulNoNan(dy, y), lambda dy, x, y: math.MulNoNan(x, dy)),
+    "Xdivy": _binary(
+        lambda dy, x, y: dy * math.Xdivy(_nonzero(x), y), lambda dy, x, y: dy * math.Xdivy(-x, y * y)
+    ),
+    "Xlogy": _binary(lambda dy, x, y: dy * p.log(y), lambda dy, x, y: dy * math.Xdivy(x, y)),
+    "Xlog1py": _binary(
+        lambda dy, x, y: dy * math.on_numpy(np.log1p)(y), lambda dy, x, y: dy * math.Xdivy(x, p.add(y, 1))
+    ),
+    "FakeQuantWithMinMaxArgs": _fake_quantized,
+    "FakeQuantWithMinMaxVars": _fake_quantized,
+    "FakeQuantWithMinMaxVarsPerChannel": _fake_quantized,
+    "QuantizeAndDequantize": _straight_through,
+    "QuantizeAndDequantizeV2": _straight_through,
+    "QuantizeAndDequantizeV3": _straight_through,
+    "QuantizeAndDequantizeV4": _refused,
+}
+
+SYMBOLIC_RULES: Rules = RULES | {
+    "Xlogy": _binary(
+        lambda dy, x, y: dy * math.Xlogy(_nonzero(x), y), lambda dy, x, y: dy * math.Xdivy(x, y)
+    ),
+    "Xlog1py": _binary(
+        lambda dy, x, y: dy * math.Xlog1py(_nonzero(x), y), lambda dy, x, y: dy * math.Xdivy(x, p.add(y, 1))
+    ),
+}
+"""SymbolicGradient differs from `tf.gradients` where `x` is zero."""
