@@ -154,3 +154,13 @@ def test_a_deadline_stops_an_endless_loop(control_flow):
         [y] = tf.nest.flatten(tf.while_loop(lambda y: y > 0, lambda y: [y * 1.0 + 1.0], [x]))
     with deadlines.deadline(0.05), pytest.raises(unflow.DeadlineError):
         load_graph(graph).run([y.name], {x.name: 1.0})
+
+
+def test_batch_functions_and_critical_sections_just_run():
+    def build(x):
+        double = tf.function(lambda x: x * 2).get_concrete_function(tf.TensorSpec([None]))
+        how = {"num_batch_threads": 1, "max_batch_size": 8, "batch_timeout_micros": 0, "Tout": [tf.float32]}
+        batched = tf.raw_ops.BatchFunction(in_tensors=[x], captured_tensors=[], f=double, **how)
+        return batched, tf.CriticalSection().execute(lambda: x + 1)
+
+    check(build, floats(2))

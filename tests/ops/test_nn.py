@@ -53,6 +53,18 @@ def test_pools(height, width, window, stride, padding):
     check(build, floats(2, height, width, 3))
 
 
+def test_a_max_pool_skips_nan():
+    x = np.float32([[np.nan, 1, 2], [1, 2, np.nan], [np.nan] * 3, [-np.inf] * 3])[:, None, :, None].repeat(
+        16, 3
+    )
+    check(
+        lambda x: (
+            tf.nn.max_pool2d(x, [1, 3], 1, "VALID") > [[[[1.5]]], [[[1.5]]], [[[-np.inf]]], [[[-np.inf]]]]
+        ),
+        x,
+    )
+
+
 @pytest.mark.parametrize("size", [0, 1, 2])
 @pytest.mark.parametrize("pool", [tf.nn.max_pool2d, tf.nn.avg_pool2d])
 def test_a_window_larger_than_the_image_does_not_end_the_process(pool, size):

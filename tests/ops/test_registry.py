@@ -28,7 +28,7 @@ def problems_of(name):
         yield f"the outputs are {outputs}"
     for attr in definition.attr:
         if attr.name not in op.keywords:
-            if "type" not in attr.type and attr.name not in op.ignored and attr.name[0] != "_":
+            if "type" not in attr.type and not op.ignored & {attr.name, "*"} and attr.name[0] != "_":
                 yield f"{attr.name} is neither taken nor ignored"
         elif attr.HasField("default_value"):
             node = NodeDef()

@@ -36,8 +36,10 @@ def Placeholder() -> Tensor:
     "PreventGradient",
     "GuaranteeConst",
     "DeepCopy",
+    "Copy",
+    "CopyHost",
     "DebugGradientIdentity",
-    ignore="shape message",
+    ignore="shape message tensor_name debug_ops_spec",
 )
 def Snapshot(x: Tensor) -> Tensor:
     return x

@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.sizes import CannotStage
 from unflow.core.tracing import active
@@ -26,6 +29,28 @@ def SymbolicGradient(*inputs: Tensor, f: Function, Tout: tuple[Any, ...]) -> lis
     if active.get() is not None:
         raise CannotStage("a gradient follows the path that the values take")
     return f.gradient(inputs, Tout)  # type: ignore[attr-defined]
+
+
+@op(ignore="*")
+def BatchFunction(*arguments: Tensor, f: Function) -> list[Tensor]:
+    """Its attrs say how TensorFlow Serving would join calls, which changes no answer."""
+    return f(*arguments)
+
+
+@op
+def DeviceIndex(*, device_names: tuple[str, ...]) -> Tensor:
+    return np.array(device_names.index("CPU") if "CPU" in device_names else len(device_names), np.int32)
+
+
+@op("MutexV2", "MutexLock", ignore="container shared_name")
+def Mutex(*mutex: Tensor) -> Tensor:
+    """Calls that touch changing state run one at a time anyway."""
+    return dtypes.boxed(None)
+
+
+@op
+def ConsumeMutexLock(lock: Tensor) -> None:
+    pass
 
 
 @op("If", "StatelessIf", ignore="output_shapes")

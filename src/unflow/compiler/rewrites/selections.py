@@ -38,7 +38,7 @@ class Strides(NamedTuple):
     def take(self, x: Tensor) -> Tensor:
         # As a pool, since the runtime keeps its blocked layout through that and not through a slice.
         count = len(self.steps)
-        return p.pool(x, mean=False, window=(1,) * count, strides=self.steps, pads=((0, 0),) * count)
+        return p.pool(x, mean=True, window=(1,) * count, strides=self.steps, pads=((0, 0),) * count)
 
 
 Selection = Step | Strides

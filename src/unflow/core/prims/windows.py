@@ -160,7 +160,9 @@ class Pool(Primitive):
 
         def compute(x: Array) -> Array:
             if not mean:
-                return combine(np.maximum, x, limits(x.dtype)[0])
+                # TensorFlow starts from the least finite number, and skips NaN.
+                least = np.finfo(x.dtype).min if x.dtype.kind == "f" else limits(x.dtype)[0]
+                return np.fmax(combine(np.fmax, x, least), least)
             return combine(np.add, x, 0) / combine(np.add, np.ones((1, *x.shape[1:-1], 1), x.dtype), 0)
 
         return through_float32(compute)(x)
