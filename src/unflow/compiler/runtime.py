@@ -11,8 +11,8 @@ import numpy as np
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.core.onnx_builder import Builder, Node
-from unflow.core.values import Apply, Staged
-from unflow.dtypes import Array
+from unflow.core.values import Apply, Staged, is_typed
+from unflow.dtypes import Array, float32
 
 _FATAL_ONLY = 4
 
@@ -62,6 +62,9 @@ class Session:
             lower(g, [apply])
             self.sources += [(node, apply) for node in g.nodes[start:]] if profile else ()
         self.output_names = [g.Identity(value) for value in region.outputs]
+        for value in region.inputs if g.mishandles_nan else ():
+            if is_typed(value) and value.dtype == float32:
+                g.fail_unless_finite(value)
         if g.guards:
             self.output_names.append(g.Sum(*g.guards))
         model, constants = g.model(region.inputs, self.output_names)

@@ -49,6 +49,8 @@ class Builder:
         """What holds each staged value: the name of an input or of a node's output, or a constant."""
         self.guards: list[str] = []
         """Outputs that nothing uses, of nodes that are there to fail."""
+        self.mishandles_nan = False
+        """Whether a node does, so that inputs which hold NaN must be kept from the runtime."""
         self._interned: dict[Hashable, str] = {}
         self._count = 0
 
