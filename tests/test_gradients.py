@@ -1,5 +1,6 @@
 """Gradients, held against TensorFlow's."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,10 +13,16 @@ from tensorflow.python.framework.function import Defun
 import unflow
 
 v1, raw = tf.compat.v1, tf.raw_ops
+_numbers = itertools.count()
 
 
 def normal(*shape):
     return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def defun(*dtypes, **options):
+    """A library function, whose gradient is a SymbolicGradient node."""
+    return Defun(*dtypes, func_name=f"f{next(_numbers)}", **options)
 
 
 def agrees(build, *inputs):
@@ -24,10 +31,11 @@ def agrees(build, *inputs):
         xs = [v1.placeholder(x.dtype, x.shape) for x in inputs]
         ys = [tf.identity(y) for y in tf.nest.flatten(build(*xs))]
         model, feeds = load_graph(graph), {x.name: value for x, value in zip(xs, inputs)}
-        with v1.Session() as session:
-            weights = [normal(*y.shape).astype(y.dtype) for y in session.run(ys, feeds)]
-            found = [tf.gradients(y, xs, w, unconnected_gradients="zero") for y, w in zip(ys, weights)]
-            wants = session.run(tf.nest.map_structure(tf.convert_to_tensor, found), feeds)
+        shapes = [y.shape for y in v1.Session().run(ys, feeds)]
+        weights = [normal(1, *shape)[0, ...].astype(y.dtype.as_numpy_dtype) for y, shape in zip(ys, shapes)]
+        found = [tf.gradients(y, xs, w, unconnected_gradients="zero") for y, w in zip(ys, weights)]
+        dense = tf.nest.map_structure(tf.convert_to_tensor, found)
+        wants = v1.Session().run(dense, feeds)
     for y, w, want in zip(ys, weights, wants):
         for got, expected in zip(
             model.gradients(feeds, y.name, feeds, weights=w).values(), want, strict=True
@@ -49,10 +57,10 @@ def saved(tmp_path, function, **specs):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_of_one_tensor(dtype):
-    names = """Abs Neg Reciprocal Square Sqrt Rsqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh
-    Asinh Atanh Sigmoid Erf Erfc Sign Floor Round ZerosLike Lgamma Digamma Erfinv Ndtri""".split()
+    names = """Abs Neg Reciprocal Square Sqrt Rsqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh
+    Tanh Asinh Atanh Sigmoid Erf Erfc Sign Floor Round ZerosLike Lgamma Digamma Erfinv Ndtri"""
     x = np.linspace(0.1, 0.9, 6, dtype=dtype)
-    agrees(lambda x: [*(getattr(raw, name)(x=x) for name in names), tf.acosh(x + 1)], x)
+    agrees(lambda x: [*(getattr(raw, name)(x=x) for name in names.split()), tf.acosh(x + 1)], x)
 
 
 def test_activations_at_their_corners():
@@ -82,7 +90,7 @@ def test_ops_that_discard_a_nan_give_no_nan():
     agrees(lambda x, y: [f(x, y) for f in functions], x, y)
     check(
         lambda x, y: [
-            tf.gradients(Defun(tf.float32, tf.float32)(lambda a, b: tf.math.xlogy(a, b))(x, y), [x, y])
+            tf.gradients(defun(tf.float32, tf.float32)(lambda a, b: tf.math.xlogy(a, b))(x, y), [x, y])
         ],
         x,
         y,
@@ -150,7 +158,6 @@ def test_convolutions_pools_and_resizes(padding):
         y = tf.nn.conv2d(x, w, 2, padding)
         return [
             y,
-            tf.nn.conv2d(x, w, 1, padding, dilations=2),
             tf.nn.depthwise_conv2d(x, w, [1, 2, 2, 1], padding),
             tf.nn.conv2d_transpose(y, w, x.shape, 2, padding),
             tf.nn.conv3d(x[None], w[None], [1] * 5, padding),
@@ -162,6 +169,19 @@ def test_convolutions_pools_and_resizes(padding):
         ]
 
     agrees(build, normal(2, 7, 6, 2), normal(3, 2, 2, 3))
+
+
+def test_a_dilated_convolution():
+    """TensorFlow's CPU kernels have a gradient only for its form with SpaceToBatch."""
+    with tf.Graph().as_default() as graph:
+        x, w = v1.placeholder(tf.float32, [1, 7, 6, 2]), v1.placeholder(tf.float32, [3, 2, 2, 3])
+        y, feeds = (
+            tf.nn.conv2d(x, w, 1, "SAME", dilations=2) ** 2,
+            {x.name: normal(*x.shape), w.name: normal(*w.shape)},
+        )
+        wants = v1.Session().run(tf.gradients(tf.nn.atrous_conv2d(x, w, 2, "SAME") ** 2, [x, w]), feeds)
+    for got, want in zip(load_graph(graph).gradients(feeds, y.name, feeds).values(), wants):
+        assert_same(got, want)
 
 
 def test_embeddings_segments_and_ragged_tensors():
@@ -206,7 +226,7 @@ def test_block_lstm():
     def build(x, state, w, b):
         inputs = {"x": x, "cs_prev": state, "h_prev": state * 2, "w": w, "b": b}
         peepholes = {"wci": b[:2], "wcf": b[2:4], "wco": b[4:6], "use_peephole": True}
-        return raw.BlockLSTMV2(seq_len_max=3, **inputs, **peepholes).h
+        return raw.BlockLSTM(seq_len_max=3, **inputs, **peepholes).h
 
     agrees(build, normal(3, 2, 3), normal(2, 2), normal(5, 8), normal(8))
 
@@ -237,17 +257,17 @@ def test_stop_gradient_stops_it():
 
 def test_a_library_gradient_replaces_the_functions_own():
     def build(x):
-        gradient = Defun(tf.float32, tf.float32)(lambda x, dy: dy * x + 7)
-        return tf.sin(Defun(tf.float32, grad_func=gradient)(lambda x: tf.exp(x))(x * 2))
+        gradient = defun(tf.float32, tf.float32)(lambda x, dy: dy * x + 7)
+        return tf.sin(defun(tf.float32, grad_func=gradient)(lambda x: tf.exp(x))(x * 2))
 
     agrees(build, normal(3))
 
 
 def test_symbolic_gradient_of_calls_shared_arguments_and_integers():
     def build(x, n):
-        gradient = Defun(tf.float32, tf.float32)(lambda x, dy: dy * 3)
-        inner = Defun(tf.float32, grad_func=gradient)(lambda x: tf.tanh(x))
-        outer = Defun(tf.float32, tf.float32, tf.int32)(lambda a, b, n: tf.reduce_sum(inner(a) * b * b, n))
+        gradient = defun(tf.float32, tf.float32)(lambda x, dy: dy * 3)
+        inner = defun(tf.float32, grad_func=gradient)(lambda x: tf.tanh(x))
+        outer = defun(tf.float32, tf.float32, tf.int32)(lambda a, b, n: tf.reduce_sum(inner(a) * b * b, n))
         return tf.gradients(outer(x, x, n), x)
 
     check(build, normal(2, 3), np.int32(1))
@@ -255,8 +275,8 @@ def test_symbolic_gradient_of_calls_shared_arguments_and_integers():
 
 def test_symbolic_gradient_of_a_symbolic_gradient():
     def build(x):
-        inner = Defun(tf.float32)(lambda x: x * x * tf.sin(x))
-        return tf.gradients(Defun(tf.float32)(lambda x: tf.gradients(inner(x), x)[0])(x), x)[0]
+        inner = defun(tf.float32)(lambda x: x * x * tf.sin(x))
+        return tf.gradients(defun(tf.float32)(lambda x: tf.gradients(inner(x), x)[0])(x), x)[0]
 
     x = normal(4)
     with tf.Graph().as_default() as graph:

@@ -233,3 +233,13 @@ def test_an_interrupted_export_leaves_the_old_one_whole(large, path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         unflow.export_onnx(large, path, shapes={"x": [1, 30]}, overwrite=True)
     assert contents() == before
+
+
+def test_a_sparse_input_is_its_three_parts(tmp_path, path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.sparse_placeholder(tf.float32, [None, 3])
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": tf.sparse.to_dense(x)})
+    shapes = {"x/indices": [None, 2], "x/values": [None], "x/dense_shape": [2]}
+    unflow.export_onnx(tmp_path / "model", path, shapes=shapes)
+    parts = np.int64([[0, 1], [1, 2]]), np.float32([5, 6]), np.int64([2, 3])
+    assert_same(opened(path)(**dict(zip(shapes, parts)))["y"], np.float32([[0, 5, 0], [0, 0, 6]]))

@@ -158,7 +158,7 @@ def _flat(specs: Mapping[str, TensorSpec]) -> list[str]:
 def _lower(
     entry: Entry, program: Program, names: list[str], checks: bool
 ) -> tuple[Writer, Block, dict[str, Staged], list[Any]]:
-    """Some rewrites make host steps, such as embedding bags. The program as recorded may still have a form."""
+    """Some rewrites make host steps, such as embedding bags. Without them there may still be a form."""
     for rewrite in (True, False):
         try:
             block, params = program.stage(rewrite=rewrite, checks=checks)
@@ -204,8 +204,8 @@ def _refusal(what: str, g: Writer, tensors: Sequence[str]) -> UnsupportedError:
 
 
 def _size_labels(g: Writer, params: Mapping[str, Staged], shapes: Mapping[str, Sizes]) -> dict[str, str]:
-    """Names for the inputs' unknown sizes. A runtime does not check those that inputs share, so a guard does."""
-    labels = {}
+    """Names for the inputs' unknown sizes. No runtime checks those that are shared, so a guard does."""
+    labels: dict[str, str] = {}
     for name, x in params.items():
         for axis, size in enumerate(x.type.shape or ()):
             if size is None or isinstance(size, int):
@@ -223,7 +223,7 @@ def _size_labels(g: Writer, params: Mapping[str, Staged], shapes: Mapping[str, S
 
 
 def _finish(g: Writer, results: Sequence[Any], names: Sequence[str]) -> None:
-    """A runtime drops what no output needs, so each output takes its shape plus the guards' sum, which is zero."""
+    """A runtime drops what no output needs, so the guards' sum, a zero, is added to each output's shape."""
     zero = g.cast(g.Sum(*g.guards), int64) if g.guards else None
     for name, y in zip(names, results):
         y = y if zero is None else g.Reshape(y, g.Add(g.Shape(y), zero), allowzero=1)

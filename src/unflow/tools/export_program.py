@@ -125,7 +125,7 @@ def _replaced(outputs: Outputs, position: int, value: Tensor) -> Outputs:
 
 
 def _drop_what_precedes(block: Block, results: Sequence[Tensor], inputs: Sequence[Staged]) -> None:
-    """Checks and look-ups of inputs that the results no longer need would otherwise stay, for their effects."""
+    """Checks and look-ups of inputs that are no longer needed would otherwise stay, for their effects."""
     needed = {x.serial for x in results if type(x) is Staged}
     for apply in reversed(block.applies):
         if any(y.serial in needed for y in apply.outputs):

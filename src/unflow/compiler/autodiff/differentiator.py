@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from unflow.core.values import Tensor, is_staged
 from unflow.dtypes import DType, boxed
 from unflow.errors import Error, UnsupportedError
 from unflow.graph.custom_gradients import CustomGradient
-from unflow.graph.nodes import FunctionRef, Library, Node, parse_port
+from unflow.graph.nodes import Function, FunctionRef, Library, Node, Port, parse_port
+from unflow.graph.pruning import reached
 from unflow.ops.lists import TensorList
 from unflow.ops.registry import Op
 from unflow.proto import NodeDef
@@ -32,7 +34,7 @@ class Differentiator(Evaluator):
     def __init__(self, library: Library, store: Store) -> None:
         super().__init__(Library(library.graph_def), store)
         self._custom: dict[str, CustomGradient] = library.custom_gradients
-        self._calls: list[tuple[str, dict[str, Any]]] = []
+        self._calls: list[tuple[Function, dict[str, Any]]] = []
         """The functions that are running, with their nodes' outputs. The store's lock guards it."""
         self._gradient_defs = {
             each.function_name: each.gradient_func for each in library.graph_def.library.gradient
@@ -94,8 +96,10 @@ class Differentiator(Evaluator):
 
     def _call_plainly(self, ref: FunctionRef, arguments: Sequence[Tensor]) -> Outputs:
         """A custom gradient may capture any tensor of the function that it lies in, so all are kept."""
-        names = self.library.instantiate(ref).arguments
-        self._calls.append((ref.name, {name: Outputs([[x]]) for name, x in zip(names, arguments)}))
+        function = self.library.instantiate(ref)
+        self._calls.append(
+            (function, {name: Outputs([[x]]) for name, x in zip(function.arguments, arguments)})
+        )
         try:
             return super().call(ref, *arguments)
         finally:
@@ -142,12 +146,10 @@ class Differentiator(Evaluator):
         """For an IdentityN node, whose outputs are like its inputs."""
         if (custom := self._custom.get(name)) is None:
             return None
-        running, captured = dict(self._calls), []
-        for function, tensor in custom.captures:
-            port, outputs = parse_port(tensor), running.get(function, {})
-            if (found := outputs.get(port.node) or outputs.get(_argument_name(port.node))) is None:
-                return None
-            captured.append(tape.value(found.pick(port)[0]))
+        with tape.paused():
+            captured = [self._captured(tape, *each) for each in custom.captures]
+        if any(x is None for x in captured):
+            return None
 
         def pull(dys: list[Tensor], wanted: list[int]) -> list[Tensor]:
             results = self.call(FunctionRef(custom.function, {}), *filled(dys, inputs), *captured).flat
@@ -156,6 +158,20 @@ class Differentiator(Evaluator):
             return list(map(dict(zip(custom.positions, results)).get, wanted))
 
         return pull
+
+    def _captured(self, tape: Tape, function: str, tensor: str) -> Tensor:
+        """A tensor of a running function, or None. One that only the gradient needs is computed now."""
+        if (call := next((each for each in reversed(self._calls) if each[0].name == function), None)) is None:
+            return None
+        (running, outputs), port = call, parse_port(tensor)
+        if port.node not in running.graph:
+            port = Port(_argument_name(port.node))
+            return tape.value(outputs[port.node].flat[0]) if port.node in outputs else None
+        known = ChainMap({}, outputs)
+        for node in reached(running.graph, [port], [], arguments=known):
+            inputs = [tape.value(x) for each in node.inputs for x in known[each.node].pick(each)]
+            known[node.name] = Outputs([inputs]) if node.op == "Identity" else super().apply(node, inputs)
+        return tape.value(known[port.node].pick(port)[0])
 
     def _invoke_plainly(self, node: Node, op: Op | None, inputs: Sequence[Tensor]) -> Outputs:
         try:

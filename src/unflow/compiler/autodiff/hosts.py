@@ -174,7 +174,8 @@ def _through(
     x = tape.watch(operands[at])
     with tape.recording():
         ys = formula(*operands[:at], x, *operands[at + 1 :], **params)
-    return tape.gradients(*((ys, dy) if type(y) is tuple else ([ys], [dy])), [x])[0]
+    ys, dys = (ys, dy) if type(y) is tuple else ([ys], [dy])
+    return tape.gradients(ys, dys, [x])[0]
 
 
 def _sparse_product(

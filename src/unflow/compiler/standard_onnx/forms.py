@@ -226,7 +226,7 @@ def _sparse_to_dense(
 
 
 def _segment_sums(g: Writer, rows: Any, like: Tensor, ids: Tensor, count: Any, combiner: str) -> Any:
-    """`like` has the dtype of `rows`, and their shape after the axes of `ids`. Negative ids go to a spare row."""
+    """`like` has the rows' dtype, and their shape after the axes of `ids`. Negative ids get a spare row."""
     wide, one = g.cast(ids, int64), np.ones((), like.dtype)
     if count is None:
         count = g.Add(g.ReduceMax(g.Concat(wide, g.int64s([-1]), axis=0), keepdims=0), _ONE)

@@ -1,4 +1,4 @@
-"""Tensor lists and tensor arrays as ONNX sequences. An array's flow holds the sequence, and its handle nothing.
+"""Tensor lists and tensor arrays as ONNX sequences. An array's sequence is its flow, not its handle.
 
 An element that was never set is zeros, or a scalar zero where its list does not state the whole shape.
 """

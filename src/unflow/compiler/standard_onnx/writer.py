@@ -176,7 +176,7 @@ class Writer(Builder):
         )
 
     def repeat(self, count: Any, step: Callable[..., list[Any]], first: list[Any], types: list[Type]) -> Any:
-        """A counted Loop node without guards. Results of `step(index, *values)` past the values are stacked."""
+        """A counted Loop without guards. Results of `step(index, *values)` past the values are stacked."""
         index, proceed, *values = (self.fresh() for _ in range(2 + len(first)))
         body = self._body(lambda: [proceed, *step(index, *values)])
         inputs = {index: Type(int64, ()), proceed: Type(bool_, ()), **dict(zip(values, types))}
@@ -201,7 +201,7 @@ class Writer(Builder):
         return from_case(0)
 
     def shapeless(self, x: Tensor) -> Any:
-        """ONNX infers that a sequence leaves a loop with the shapes that it came with, unless those differed."""
+        """ONNX infers that a sequence keeps its elements' shape in a loop, unless two have differed."""
         if not self.is_sequence(x):
             return x
         dtype = self.element_dtypes[self.name(x)]
