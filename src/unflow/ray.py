@@ -77,7 +77,7 @@ class Replica:
         from unflow.serving.catalog import Catalog
         from unflow.serving.core import Core
         from unflow.serving.lifecycle import Lifecycle
-        from unflow.serving.scratch import Scratch
+        from unflow.serving.storage import Scratch
 
         self._scratch = Scratch()
         plugins.load(settings.plugins)

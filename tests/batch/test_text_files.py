@@ -131,6 +131,18 @@ def test_a_header_that_does_not_settle_the_columns_is_refused(predict, text, mes
     assert f"rows.csv: {message}" in predict.fails(ranker(), predict.file("rows.csv", text))
 
 
+def test_a_last_row_of_totals_is_not_taken_for_data(predict):
+    file = predict.file("rows.csv", HEADER + "a,b,1,1\nTotal,,1,1\n\n")
+    assert "row 3, column 'city': it looks like a row of totals" in predict.fails(ranker(), file)
+    assert predict(ranker(), predict.file("rows.csv", HEADER + "Total,7,1,1\n"))["next"] == [2]
+
+
+def test_an_empty_file_is_refused_alone_and_told_of_among_others(predict, caplog):
+    assert "a.csv is empty" in predict.fails(ranker(), predict.file("a.csv", ""))
+    assert_ranked(predict(ranker(), "a.csv", predict.file("b.csv", as_csv())))
+    assert "a.csv is empty" in caplog.text
+
+
 def test_a_single_column_keeps_commas_and_quoted_empty_strings(predict):
     file = predict.file("rows.csv", 'text\nhello, you\n""\n\n5" nail\n')
     assert predict(toolbox(), file, "--signature", "text")["same"] == ["hello, you", "", '5" nail']
@@ -207,6 +219,7 @@ def test_a_form_of_json_lines_gives_the_clean_files_result(predict, form):
         ('{"city": "a", "item": "b", "price": [1, 2], "count": 1}', ", column 'price': it has 2 values"),
         ('{"city": 1.5, "item": "b", "price": 1, "count": 1}', ", column 'city': 1.5 is not a string"),
         ('{"city": "a", "item": "b", "price": 1, "count": 1.5}', ", column 'count': '1.5' does not fit"),
+        ('{"city": "a", "item": "b", "price": NaN, "count": 1}', ", column 'price': the number is missing"),
         ('{"city": "a", "city": "b"}', ": the key 'city' comes twice"),
         ('{"city": "\\ud800"}', ": it holds half a character"),
         ('{"city": "a"', ": it is not JSON"),

@@ -67,6 +67,8 @@ def run(
         writers.format_of(destination.rejects)
     files = inputs.expand(sources)
     parts = inputs.split(files, settings.input_format)
+    if not any(part.size or part.is_stream for part in parts):
+        raise FileError(f"{files[0]} is empty{', and so are the other files' * (len(files) > 1)}")
     plugins.load(settings.plugins)
     model = load(settings.model, settings.tags, threads=1)
     output = _check_destination(destination, [*files, *map(str, journal.model_files(model.path))])

@@ -25,9 +25,9 @@ from unflow.model.tables.cells import Uneven, plain
 from unflow.model.tables.matching import BadRows, find, no_column
 from unflow.model.tables.numbers import Dialect, from_numpy
 
-_MOST_BATCH_ROWS = 1024
+_MOST_BATCH_ROWS = 512
 _BATCH_BYTES = 512 << 10
-_BATCHES_PER_TASK = 4
+_BATCHES_PER_TASK = 16
 _ROW_FAULTS = ("INVALID_ARGUMENT", "OUT_OF_RANGE", "DATA_LOSS")
 
 
@@ -59,13 +59,13 @@ class Scorer:
     def score(self, part: Part) -> Iterator[Scored]:
         """Raises an Error for the first row that fails, unless rows may be rejected."""
         waiting: collections.deque[Future[Scored]] = collections.deque()
-        pool, most = None, 3 * self.threads
+        pool, most = None, 2 * self.threads
         try:
             for task in self._tasks(part):
+                if pool is None and self._is_stateless:
+                    pool = ThreadPoolExecutor(self.threads)
                 if pool is None:  # Calls that change the model's state must keep their order.
                     yield self._checked(task.run())
-                    if self._is_stateless:
-                        pool = ThreadPoolExecutor(self.threads)
                     continue
                 waiting.append(pool.submit(task.run))
                 while len(waiting) > most or (waiting and waiting[0].done()):

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list-separator", metavar="TEXT", help="between the values of a cell that holds several")
 
     add = parser.add_argument_group("running").add_argument
-    add("--batch-size", metavar="ROWS", type=options.positive, help="rows in a call (1024, fewer if large)")
+    add("--batch-size", metavar="ROWS", type=options.positive, help="rows in a call (512, fewer if large)")
     add("--threads", metavar="N", type=options.positive, help="calls at once (the cores)")
     add(
         "--ray",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gzip
 import io
+import logging
 import re
 import shutil
 import sys
@@ -72,6 +73,9 @@ def _read(
     head, stream = _peeked(file, name, can_seek=not part.is_stream)
     if head.startswith(b"\x1f\x8b\x08") and not _is_record(head):
         head, stream = _peeked(gzip.GzipFile(fileobj=stream), name, can_seek=False)
+    if not head:
+        logging.getLogger("unflow").warning("%s is empty", name)
+        return iter(())
     kind = request.settings.input_format or _format_of(name, head)
     if kind in ("parquet", "npz") and not stream.seekable():
         spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

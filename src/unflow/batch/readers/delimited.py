@@ -32,6 +32,8 @@ _END = rb"(?:\r\n?|\n)"
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
 _LINE = re.compile(rb"[^\r\n]*+" + _END)
 _NO_QUOTES = "If quotes are ordinary characters in this file, give --no-quotes"
+_FIGURE = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
+_TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum|summe|gesamt|合计|总计|合計):?\s*")
 _ARROW_BLOCK_BYTES = 1 << 20
 
 
@@ -44,13 +46,31 @@ def read(stream: IO[bytes], name: str, request: Request, usual: str) -> Iterator
     request.caller.bind(layout.columns, request.settings.renamed)
     parser = _Parser(name, layout, request)
     pending = b""
-    for block in itertools.chain([first[layout.data_start :]], blocks):
+    for block, following in itertools.pairwise(itertools.chain([first[layout.data_start :]], blocks, [b""])):
         rows, pending = parser.take(pending + block)
+        if not following:
+            _set_aside_totals(rows, name, request)
         yield rows
         if len(pending) > LONGEST_ROW:
             break
     if pending:
         raise FileError(f"{name}, row {parser.next_row}: a quote is opened and never closed. {_NO_QUOTES}")
+
+
+def _set_aside_totals(rows: Rows, name: str, request: Request) -> None:
+    """A last row that has a word such as `Total`, some numbers, and no other text."""
+    if not rows.table.num_rows:
+        return
+    cells = [as_utf8(plain(column[-1:]))[0].as_py() or "" for column in rows.table.columns]
+    words = [at for at, cell in enumerate(cells) if cell.strip() and not _FIGURE.fullmatch(cell)]
+    if len(words) != 1 or not _TOTAL.fullmatch(cells[words[0]]) or not any(map(_FIGURE.fullmatch, cells)):
+        return
+    column = rows.table.column_names[words[0]]
+    if request.is_text(column) and all(cells):  # It may well be a feature's value.
+        return
+    reason = "it looks like a row of totals. Remove it, or if it is data, move it up"
+    rows.problems = [*rows.problems, Problem(name, int(rows.numbers[-1]), column, reason, ",".join(cells))]
+    rows.table, rows.numbers = rows.table[:-1], rows.numbers[:-1]
 
 
 class _Parser:

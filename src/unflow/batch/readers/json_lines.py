@@ -32,6 +32,11 @@ def read(stream: IO[bytes], name: str, request: Request) -> Iterator[Rows]:
         first += count
 
 
+def _constant(word: str) -> float | None:
+    """NaN is how Python writes a missing value."""
+    return None if word == "NaN" else float(word)
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(
@@ -43,7 +48,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Reader:
     def __init__(self, name: str, request: Request) -> None:
         self.name, self.request = name, request
-        self.decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+        self.decode = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_constant).decode
         settings, caller = request.settings, request.caller
         wants = [*caller.inputs, *caller.features]
         columns = {want: settings.renamed.get(want.name, (want.name,)) for want in wants}
@@ -63,6 +68,8 @@ class _Reader:
             table = pyarrow.json.read_json(pa.BufferReader(block), parse_options=options)
             table.validate(full=True)
         except (ValueError, TypeError, OverflowError, RecursionError, pa.ArrowException):
+            return None
+        if b"NaN" in block:
             return None
         present = set(map(folded, keys))
         complete = present.issuperset(map(folded, self.features or self.names))

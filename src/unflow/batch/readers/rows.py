@@ -70,6 +70,10 @@ class Request:
     def __contains__(self, column: str) -> bool:
         return folded(column) in self.dtypes
 
+    def is_text(self, column: str) -> bool:
+        dtype = self.dtypes.get(folded(column))
+        return dtype is not None and dtype.hasobject
+
     def is_number(self, column: str) -> bool:
         dtype = self.dtypes.get(folded(column))
         return dtype is not None and not dtype.hasobject
