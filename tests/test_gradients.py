@@ -285,6 +285,15 @@ def test_symbolic_gradient_of_a_symbolic_gradient():
     assert_same(got, (2 - x * x) * np.sin(x) + 4 * x * np.cos(x))
 
 
+def test_symbolic_gradient_keeps_tensorflows_own_formulas():
+    def build(x, z):
+        real = defun(tf.float32)(lambda x: tf.asinh(x) + tf.acosh(x) + tf.range(x[0], x[0] + 1.5))
+        spiral = defun(tf.complex64)(lambda z: tf.square(z) * tf.exp(z))
+        return tf.gradients(real(x), x), tf.gradients(spiral(z), z, z)
+
+    check(build, np.float32([2, 3]), np.complex64([1 + 2j, -1j]))
+
+
 def test_symbolic_gradient_of_one_op():
     def build(x):
         f = v1.NameAttrList(name="Tanh", attr={"T": v1.AttrValue(type=tf.float32.as_datatype_enum)})

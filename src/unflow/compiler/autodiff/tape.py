@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,12 @@ Pull = Callable[[list[Tensor], list[int]], Sequence[Tensor]]
 
 CONTAINERS: set[Primitive] = set()
 """Primitives that only keep tensors and hand them back. They are given the tape's values as they are."""
+
+
+_UNCONJUGATED = re.compile(
+    r"A?(Sin|Cos|Tan|sin|cos|tan)h?|Exp|Expm1|Log|Log1p|Sigmoid|Square|Sqrt|Rsqrt|Reciprocal|Inv|(Real)?Div|Pow"
+)
+"""The ops whose complex derivative TensorFlow's SymbolicGradient does not conjugate."""
 
 
 def rule(*primitives: Primitive) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -165,10 +172,12 @@ class Tape:
                     continue
                 if self.outer:
                     self.outer.node = node
+                flip = conjugate if self.symbolic and _UNCONJUGATED.fullmatch(node.op) else as_tensor
+                arrived = [None if dy is None else flip(dy) for dy in arrived]
                 try:
                     for x, dx in zip(inputs.values(), pull(arrived, list(inputs))):
                         if dx is not None:
-                            add(x, dx)
+                            add(x, flip(dx))
                 except Exception as error:
                     raise node.blame(error) from error.__cause__
             return [

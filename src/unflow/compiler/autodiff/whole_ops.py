@@ -74,6 +74,10 @@ RULES: Rules = {
 }
 
 SYMBOLIC_RULES: Rules = RULES | {
+    "Asinh": lambda at, dy, x: dy * math.on_numpy(np.cosh)(math.on_numpy(np.arcsinh)(x)),
+    "Acosh": lambda at, dy, x: dy * math.on_numpy(np.sinh)(math.on_numpy(np.arccosh)(x)),
+    "Range": lambda at, dy, *inputs: None,
+    "LinSpace": lambda at, dy, *inputs, **attrs: None,
     "Xlogy": _binary(
         lambda dy, x, y: dy * math.Xlogy(_nonzero(x), y), lambda dy, x, y: dy * math.Xdivy(x, y)
     ),
@@ -81,4 +85,5 @@ SYMBOLIC_RULES: Rules = RULES | {
         lambda dy, x, y: dy * math.Xlog1py(_nonzero(x), y), lambda dy, x, y: dy * math.Xdivy(x, p.add(y, 1))
     ),
 }
-"""SymbolicGradient differs from `tf.gradients` where `x` is zero."""
+"""Where TensorFlow's SymbolicGradient differs from `tf.gradients`. For Asinh and Acosh it multiplies by
+what it should divide by, and a model's outputs must stay what they were."""
