@@ -58,6 +58,7 @@ def toolbox(tf):
     brightest = lambda contents: tf.cast(tf.reduce_max(tf.io.decode_png(contents)), tf.int32)  # noqa: E731
     return {
         "text": ({"text": text}, {"same": text}),
+        "two": ({"a": text, "b": images}, {"joined": text + images}),
         "raw": ({"text": text}, {"bytes": tf.io.decode_base64(text)}),
         "words": ({"text": text}, {"words": tf.strings.split(text, result_type="RaggedTensor")}),
         "gather": ({"ids": ids}, {"y": tf.gather([10, 20, 30], ids)}),

@@ -59,7 +59,8 @@ def test_arrows_strings_never_become_python_objects():
 def test_a_pickled_model_works_in_another_process_without_its_files(tmp_path):
     model = unflow.load(shutil.copytree(ranker(), tmp_path / "model"))
     shutil.rmtree(tmp_path / "model")
-    code = "import pickle, sys; model, rows = pickle.load(sys.stdin.buffer); pickle.dump(model.predict(rows), sys.stdout.buffer)"
+    code = "import pickle, sys; model, rows = pickle.load(sys.stdin.buffer)\n"
+    code += "pickle.dump(model.predict(rows), sys.stdout.buffer)"
     rows = {key: each for key, each in ROWS.items() if key != "id"}
     printed = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps((model, rows)))
     assert_ranked(pickle.loads(printed))

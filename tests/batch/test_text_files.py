@@ -143,6 +143,14 @@ def test_an_empty_file_is_refused_alone_and_told_of_among_others(predict, caplog
     assert "a.csv is empty" in caplog.text
 
 
+def test_a_row_of_delimiters_is_ambiguous_where_every_column_is_a_string_input(predict):
+    arguments = [toolbox(), "rows.csv", "--signature", "two"]
+    predict.file("rows.csv", "a,b\n\nx,y\n,\nx,\n")
+    assert "row 4: it is blank, or a row of empty strings" in predict.fails(*arguments)
+    predict.file("rows.csv", 'a,b\n\nx,y\n"",\nx,\n')
+    assert predict(*arguments)["joined"] == ["xy", "", "x"]
+
+
 def test_a_single_column_keeps_commas_and_quoted_empty_strings(predict):
     file = predict.file("rows.csv", 'text\nhello, you\n""\n\n5" nail\n')
     assert predict(toolbox(), file, "--signature", "text")["same"] == ["hello, you", "", '5" nail']

@@ -20,10 +20,11 @@ from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.model import Model
 from unflow.model.api import DEFAULT_SIGNATURE
+from unflow.model.tables.arrow import from_numpy, plain
 from unflow.model.tables.caller import Binding, caller_for
-from unflow.model.tables.cells import Uneven, plain
+from unflow.model.tables.cells import Uneven
 from unflow.model.tables.matching import BadRows, find, no_column
-from unflow.model.tables.numbers import Dialect, from_numpy
+from unflow.model.tables.numbers import Dialect
 
 _MOST_BATCH_ROWS = 512
 _BATCH_BYTES = 512 << 10

@@ -14,8 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from unflow.errors import InputError
-from unflow.model.tables.cells import is_list, plain, splits_of, string_parts
-from unflow.model.tables.numbers import from_numpy, is_text, to_numpy
+from unflow.model.tables.arrow import from_numpy, is_list, is_text, plain, splits_of, string_parts, to_numpy
 
 _BY_SUFFIX = {
     "csv": "csv",

@@ -129,4 +129,6 @@ def run(arguments: argparse.Namespace) -> None:
         summary.resumed and f"{summary.resumed:,} parts taken from an earlier run",
     ]
     if not arguments.quiet and (watched or any(notes)):
-        print("; ".join([f"{summary.scored:,} rows scored", *filter(None, notes)]), file=sys.stderr)
+        print(
+            "; ".join([f"{summary.scored:,} rows scored", *(note for note in notes if note)]), file=sys.stderr
+        )

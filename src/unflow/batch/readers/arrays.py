@@ -14,7 +14,7 @@ import pyarrow as pa
 from unflow.batch.readers.rows import BLOCK_BYTES, Request, Rows, numbered
 from unflow.dtypes import Array
 from unflow.errors import InputError
-from unflow.model.tables.numbers import from_numpy
+from unflow.model.tables.arrow import from_numpy
 
 
 class _Stored:
@@ -75,7 +75,7 @@ def _blocks(arrays: Mapping[str, _Stored]) -> Iterator[Rows]:
     total = max(lengths, default=0)
     step = max(1, BLOCK_BYTES // max(64, sum(stored.row_bytes for stored in arrays.values())))
     for start in range(0, total, step):
-        count, columns = min(step, total - start), {}
+        count, columns = min(step, total - start), dict[str, pa.Array]()
         for name, stored in arrays.items():
             block = stored.rows(start, count)
             fields = {field: block[field] for field in block.dtype.names or ()} or {name: block}

@@ -20,9 +20,8 @@ from unflow.errors import Error, InputError
 from unflow.formats.files import os_error
 from unflow.formats.records import read_records
 from unflow.kernels.spans import length_of, start_of
-from unflow.model.tables.cells import binary_array, splits_of
+from unflow.model.tables.arrow import binary_array, from_numpy, splits_of
 from unflow.model.tables.matching import folded
-from unflow.model.tables.numbers import from_numpy
 from unflow.model.tables.packed import Buffer
 from unflow.proto import Example
 

@@ -25,8 +25,7 @@ from unflow.batch.readers.rows import (
 )
 from unflow.dtypes import Array
 from unflow.errors import FileError
-from unflow.model.tables.cells import plain
-from unflow.model.tables.numbers import as_utf8, from_numpy, to_numpy
+from unflow.model.tables.arrow import as_utf8, from_numpy, plain, to_numpy
 
 _END = rb"(?:\r\n?|\n)"
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
@@ -94,7 +93,7 @@ class _Parser:
 
     def take(self, block: bytes) -> tuple[Rows, bytes]:
         """The block's whole rows, and the start of one whose quote is still open."""
-        good, misquoted, at = [], [], 0
+        good, misquoted, at = [], list[str](), 0
         if not self.request.settings.quotes or b'"' not in block:
             good, at = [block], len(block)
         while at < len(block):
@@ -139,8 +138,10 @@ class _Parser:
                 )
                 problems.append(Problem(self.name, number, column, reason, row.text))
         dropped = self._blank(table)
-        skipped, self._titles = self._titles + len(uneven) - len(problems) + int(dropped.sum()), 0
-        for at, (column, reason) in self._unusable(table).items():
+        doubtful = self._doubtful(block, dropped)
+        skipped = self._titles + len(uneven) - len(problems) + int(dropped.sum()) - len(doubtful)
+        self._titles = 0
+        for at, (column, reason) in (self._unusable(table) | doubtful).items():
             cells = [(each[at].as_py() or b"").decode(errors="replace") for each in table.columns]
             problems.append(
                 Problem(self.name, int(numbers[at]), column, reason, layout.delimiter.join(cells))
@@ -154,7 +155,7 @@ class _Parser:
             columns[at] = cells.fill_null("") if cells.null_count else cells
         return Rows(pa.Table.from_arrays(columns, layout.columns), numbers, problems, layout.decimal, skipped)
 
-    def _table(self, block: bytes) -> tuple[pa.Table, list[Any]]:
+    def _table(self, block: bytes, skip_empty_lines: bool = False) -> tuple[pa.Table, list[Any]]:
         """Null is a cell that is empty and has no quotes. Rows with too few or many cells come apart."""
         names, uneven = [str(at) for at in range(len(self.layout.columns))], []
         if not block:
@@ -173,7 +174,7 @@ class _Parser:
                     delimiter=self.layout.delimiter,
                     quote_char=self.request.settings.quotes and '"',
                     newlines_in_values=b'"' in data,
-                    ignore_empty_lines=False,
+                    ignore_empty_lines=skip_empty_lines,
                     invalid_row_handler=set_aside if careful else None,
                 ),
                 pyarrow.csv.ConvertOptions(
@@ -202,15 +203,25 @@ class _Parser:
             if not blank.any():
                 break
             cells = plain(column)
-            if table.num_columns == 1 and not self.request.is_number(self.layout.columns[0]):
-                blank &= to_numpy(cells.is_null())  # `""` is how a lone empty string is written.
+            if all(map(self.request.is_text, self.layout.columns)):
+                blank &= to_numpy(cells.is_null())  # Quotes tell an empty string from nothing.
             else:
                 blank &= to_numpy(pc.match_substring_regex(cells, r"^[ \t]*$").fill_null(True))
         return blank
 
+    def _doubtful(self, block: bytes, blank: Array) -> dict[int, tuple[str, str]]:
+        """Where every column is a string input, a row of delimiters is blank, or else a row like any other."""
+        if not blank.any() or not all(map(self.request.is_text, self.layout.columns)):
+            return {}
+        others = self._blank(self._table(block, skip_empty_lines=True)[0])
+        # A blank row is known in both tables by the number of filled rows before it.
+        gaps = np.isin(np.cumsum(~blank), np.cumsum(~others)[others])
+        reason = 'it is blank, or a row of empty strings. Remove it, or write its first cell as ""'
+        return dict.fromkeys(np.flatnonzero(blank & gaps).tolist(), ("", reason))
+
     def _unusable(self, table: pa.Table) -> dict[int, tuple[str, str]]:
         """The column and the reason, for rows that repeat the header or are not text."""
-        found, repeats = {}, np.full(table.num_rows, table.num_columns > 1)
+        found, repeats = dict[int, tuple[str, str]](), np.full(table.num_rows, table.num_columns > 1)
         for at, name in enumerate(self.layout.columns):
             if repeats.any():
                 cells = pc.utf8_trim(as_utf8(plain(table.column(at))), " \ufeff")

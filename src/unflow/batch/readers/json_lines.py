@@ -89,7 +89,7 @@ class _Reader:
         return pa.scalar(value).type
 
     def irregular(self, block: bytes, first: int) -> Rows:
-        records, problems, skipped = {}, [], 0
+        records, problems, skipped = dict[int, list[Any]](), [], 0
         lines = block.splitlines()
 
         def refuse(number: int, column: str, reason: str) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import csv
 import itertools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unflow.batch.readers.rows import Request
 from unflow.errors import InputError
@@ -43,7 +43,7 @@ def detect(block: bytes, request: Request, usual: str) -> Layout:
     text = [line.decode(errors="replace") for line in lines]
 
     def parse(delimiter: str, start: int, most: int, padded: bool = True) -> list[tuple[list[str], int]]:
-        quoting = csv.QUOTE_MINIMAL if settings.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if settings.quotes else csv.QUOTE_NONE
         reader = csv.reader(text[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=padded)
         rows = []
         with contextlib.suppress(csv.Error):  # A huge cell ends the sample.

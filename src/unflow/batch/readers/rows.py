@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -87,8 +86,8 @@ def text_reader(stream: IO[bytes], encoding: str) -> Callable[[], bytes]:
     """Gives the next block in UTF-8."""
     if codecs.lookup(encoding).name == "utf-8":
         return lambda: stream.read(BLOCK_BYTES)
-    text = io.TextIOWrapper(stream, encoding, newline="")
-    return lambda: text.read(BLOCK_BYTES).encode()
+    decode = codecs.getincrementaldecoder(encoding)().decode
+    return lambda: decode(block := stream.read(BLOCK_BYTES), not block).encode()
 
 
 def whole_lines(read: Callable[[], bytes], name: str) -> Iterator[bytes]:

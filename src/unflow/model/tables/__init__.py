@@ -1,5 +1,6 @@
 """Calling a model on an Arrow table.
 
+arrow       between Arrow's arrays and NumPy's
 matching    which of a table's columns an input or a feature reads
 cells       a column as flat values and row splits; `numbers` reads its numbers
 examples    rows as serialized tf.Examples

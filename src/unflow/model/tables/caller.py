@@ -20,9 +20,10 @@ from unflow.errors import InputError, UnsupportedError
 from unflow.model.api import Model
 from unflow.model.conversion import assemble
 from unflow.model.tables import examples
-from unflow.model.tables.cells import Cells, by_row, dense_shape, plain, read_cells, require_count
+from unflow.model.tables.arrow import is_text, plain, to_numpy
+from unflow.model.tables.cells import Cells, by_row, dense_shape, read_cells, require_count
 from unflow.model.tables.matching import BadRows, Want, find, listed, no_column
-from unflow.model.tables.numbers import Dialect, is_blank, is_text, refuse, to_numpy
+from unflow.model.tables.numbers import Dialect, is_blank, refuse
 from unflow.model.tables.packed import Buffer, PackedEntry
 from unflow.signatures import TensorSpec
 

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from unflow.dtypes import Array, float32, int64, uint8
 from unflow.kernels.examples import FIELD_1, FIELD_2, FIELD_3
-from unflow.model.tables.cells import Cells, binary_array, splits_of, string_parts
+from unflow.model.tables.arrow import binary_array, splits_of, string_parts
+from unflow.model.tables.cells import Cells
 from unflow.proto.wire import field_header
 
 _LENGTH_BYTES, _INTEGER_BYTES = 5, 10

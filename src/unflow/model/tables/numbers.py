@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from unflow import dtypes
 from unflow.dtypes import Array, DType
 from unflow.errors import InputError
+from unflow.model.tables.arrow import as_utf8, is_text, string_parts, to_numpy
 from unflow.model.tables.matching import BadRows
 
 _NUMBER = r"(?i)^-?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|inf|infinity)$"
@@ -29,27 +30,9 @@ class Dialect(NamedTuple):
     """Between the values of a cell that holds several."""
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
-
-
 def shown(value: Any) -> str:
     text = repr(value.decode(errors="replace") if isinstance(value, bytes) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def to_numpy(array: pa.Array) -> Array:
-    """Numbers or bools without nulls. Arrow's own method would import pandas, which takes half a second."""
-    if pa.types.is_boolean(array.type):
-        return np.from_dlpack(array.cast(pa.uint8())).view(np.bool_)
-    return np.from_dlpack(array)
-
-
-def from_numpy(array: Array) -> pa.Array:
-    if array.dtype == np.bool_:
-        return from_numpy(array.view(np.uint8)).cast(pa.bool_())
-    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), flat.size, [None, pa.py_buffer(flat)])
 
 
 def refuse(bad: Array, values: pa.Array, reason: str) -> None:
@@ -94,9 +77,9 @@ def _fitted(values: pa.Array, dtype: DType) -> Array:
 def _parsed(typed: pa.Array, dtype: DType, mark: str) -> pa.Array:
     """With nulls where a cell says that there is no number."""
     wide = {"i": pa.int64(), "u": pa.uint64(), "b": pa.bool_()}.get(dtype.kind, pa.float64())
-    if mark == "." or dtype.kind in "iub":
+    if mark == "." or not (string_parts(typed.cast(pa.binary()))[0] == ord(".")).any():
         try:
-            plain = typed.cast(wide)
+            plain = (typed if mark == "." else pc.replace_substring(typed, mark, ".")).cast(wide)
             if wide != pa.float64() or pc.all(pc.is_finite(plain)).as_py() is not False:
                 return plain
         except pa.ArrowInvalid:
@@ -150,13 +133,6 @@ def _integers(text: pa.Array, typed: pa.Array, dtype: DType, wide: pa.DataType) 
 def is_blank(text: pa.Array) -> Array:
     """Where a cell of text says that there is no number."""
     return _matches(pc.utf8_trim_whitespace(as_utf8(text)), _NO_NUMBER)
-
-
-def as_utf8(text: pa.Array) -> pa.Array:
-    try:
-        return text.cast(pa.string())
-    except pa.ArrowInvalid:
-        return pa.array([cell and cell.decode(errors="replace") for cell in text.to_pylist()], pa.string())
 
 
 def _matches(text: pa.Array, pattern: str) -> Array:

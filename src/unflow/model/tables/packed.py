@@ -15,7 +15,7 @@ from unflow.dtypes import Array, int64, uint8
 from unflow.graph.nodes import Port
 from unflow.kernels.spans import span
 from unflow.model.entry import Entry, Feed
-from unflow.model.tables.cells import string_parts
+from unflow.model.tables.arrow import string_parts
 
 # It comes as one row, so that its length is not taken for the batch size.
 _BUFFER = Feed("strings", Port(""), uint8, (1, None))
