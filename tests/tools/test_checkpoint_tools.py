@@ -133,6 +133,12 @@ def test_nothing_is_overwritten_unasked(tmp_path, name):
     assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
 
 
+def test_a_pipe_is_never_replaced(tmp_path):
+    os.mkfifo(tmp_path / "c.npz")
+    with pytest.raises(unflow.FileError, match="not a regular file"):
+        unflow.write_checkpoint(tmp_path / "c.npz", ONES, overwrite=True)
+
+
 @pytest.mark.parametrize("has_links", [True, False])
 def test_a_write_that_stops_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkeypatch, has_links):
     def no_link(*_):

@@ -64,11 +64,12 @@ def test_one_changed_weight_is_named_inside_nested_functions(model, changed, com
     assert rows == {"hidden": "ok", "probs": "DIFFERS"}
 
 
-def test_in_a_frozen_graph_a_loop_that_differs_is_named_by_its_exit(tmp_path):
+def test_a_loop_that_differs_is_named_and_a_slight_difference_before_it_is_not(tmp_path):
     paths = []
-    for factor in (2.0, 2.5):
+    for factor, nearly_same in ((2.0, tf.sin), (2.5, tf.tanh)):
         with old_graph() as graph:
             x = tf.exp(v1.placeholder(tf.float32, [], "x"))
+            x = tf.round(x + nearly_same(tf.constant(0.04), name="slight"))
             tf.sqrt(v1.while_loop(lambda y: y < 100, lambda y, factor=factor: y * factor, [x]), name="y")
         paths.append(freeze(tmp_path / f"{factor}.pb", graph))
     found = unflow.verify(paths[0], [{"x": 9}, {"x": 0}], python=sys.executable, reference_model=paths[1])
@@ -81,8 +82,8 @@ def test_in_a_frozen_graph_a_loop_that_differs_is_named_by_its_exit(tmp_path):
 
 def test_a_fault_of_the_compiled_program_alone_is_found(tmp_path, monkeypatch):
     with old_graph() as graph:
-        tf.exp(tf.math.log1p(tf.sqrt(v1.placeholder(tf.float32, [None])), name="middle"))
-    monkeypatch.setattr(prims.log1p, "specialize", lambda x: np.negative)
+        tf.exp(tf.sin(tf.sqrt(v1.placeholder(tf.float32, [None])), name="middle"))
+    monkeypatch.setattr(prims.sin, "specialize", lambda x: np.negative)
     found = unflow.verify(freeze(tmp_path / "graph.pb", graph), python=sys.executable)
     assert (found.divergence.node, found.divergence.only_when_compiled) == ("middle", True)
 

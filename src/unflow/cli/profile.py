@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         runs=arguments.runs,
         **reporting.request_settings(arguments),
     )
-    for path, write in writers:
-        if path:
-            with replacing(path, arguments.overwrite) as stream:
+    for destination, write in writers:
+        if destination:
+            with replacing(destination, arguments.overwrite) as stream:
                 stream.write(write(found))
     reporting.report(arguments, found, found.format(arguments.top))

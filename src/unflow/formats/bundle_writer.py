@@ -58,7 +58,8 @@ def write_bundle(prefix: Path, tensors: Iterable[Streamed], overwrite: bool) -> 
             else:
                 draft.replace(data)
         commit(shards)
-    _remove_stale_shards(prefix, shards)
+    if overwrite:
+        _remove_stale_shards(prefix, shards)
 
 
 def _shard(prefix: Path, number: int, count: int) -> Path:

@@ -12,8 +12,8 @@ from unflow.formats.files import os_error
 
 
 def check_free(path: Path, overwrite: bool) -> None:
-    if os.path.isdir(path):
-        raise FileError(f"{path} is a folder", code="ALREADY_EXISTS")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileError(f"{path} is not a regular file", code="ALREADY_EXISTS")
     if not overwrite and os.path.lexists(path):
         raise FileError(
             f"{path} exists. Pass --overwrite, or overwrite=True, to replace it", code="ALREADY_EXISTS"

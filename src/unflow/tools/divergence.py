@@ -2,24 +2,30 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from unflow import dtypes
 from unflow.compiler.evaluator import Schedule
 from unflow.compiler.plan import Options
+from unflow.dtypes import Array
 from unflow.errors import Error
 from unflow.formats import ModelFiles
 from unflow.graph.nodes import Graph, Node, parse_port
 from unflow.graph.structure import FLOW, Conditional, Loop
 from unflow.model import Model
 from unflow.proto import GraphDef, MetaGraphDef, OpDef
-from unflow.tools.comparing import EXACT, Tolerance, compare
+from unflow.tools.comparing import EXACT, Difference, Tolerance, compare
 from unflow.tools.inlining import inline_calls
 from unflow.tools.references import TensorFlow
 from unflow.tools.requests import Call
 from unflow.tools.runnable import VARIABLES
 
 _TENSORS_AT_ONCE = 256
+_BEYOND_ROUNDING = 1e-3
 _WEIGHTS = ("Const", "Variable", "VariableV2", "ReadVariableOp", "ResourceGather")
 
 
@@ -61,24 +67,42 @@ def find_divergence(
 
     changes_state = any(variant.uses_state for variant in call.entry.variants.values())
 
-    def first_among(model: Model, names: list[str]) -> Divergence | None:
-        wanted, _ = tensorflow.run(feeds, names)
-        for name, got, want in zip(names, model.run(names, feeds), wanted):
-            node = graph[parse_port(name).node]
-            exact = node.op in _WEIGHTS and not changes_state
-            if (difference := compare(got, want, EXACT if exact else tolerance)).detail:
-                return Divergence(node.name, node.op, name, _variables_of(node, graph), str(difference))
-        return None
+    def differences(model: Model, names: list[str]) -> Iterator[tuple[float, Divergence]]:
+        for start in range(0, len(names), _TENSORS_AT_ONCE):
+            batch = names[start : start + _TENSORS_AT_ONCE]
+            for name, got, want in zip(batch, model.run(batch, feeds), tensorflow.run(feeds, batch)[0]):
+                node = graph[parse_port(name).node]
+                is_weight = node.op in _WEIGHTS and not changes_state
+                if (difference := compare(got, want, EXACT if is_weight else tolerance)).detail:
+                    found = Divergence(node.name, node.op, name, _variables_of(node, graph), str(difference))
+                    yield math.inf if is_weight else _severity(difference, want), found
 
-    model = Model(files, Options(compile=False))
-    for start in range(0, len(tensors), _TENSORS_AT_ONCE):
-        if found := first_among(model, tensors[start : start + _TENSORS_AT_ONCE]):
+    # Inside a deep network, rounding alone can pass the tolerance. So a slight difference counts
+    # only if the outputs differ too, and if no far greater one follows.
+    slight = []
+    for severity, found in differences(Model(files, Options(compile=False)), tensors):
+        if severity >= _BEYOND_ROUNDING:
             return found
+        slight.append((severity, found))
+    if any(found.tensor in fetches for _, found in slight):
+        greatest = max(severity for severity, _ in slight)
+        return next(found for severity, found in slight if severity >= greatest / 10)
+
     # Then compiling made the difference. Fetching many tensors at once would undo its fusions.
-    model = Model(files, call.entry.options)
-    first = bisect.bisect_left(tensors, True, key=lambda name: first_among(model, [name]) is not None)
-    found = first_among(model, [tensors[first]]) if first < len(tensors) else None
-    return found and dataclasses.replace(found, only_when_compiled=True)
+    compiled, rounded = Model(files, call.entry.options), {found.tensor for _, found in slight}
+    tensors = [name for name in tensors if name not in rounded]
+    first = bisect.bisect_left(tensors, True, key=lambda name: any(differences(compiled, [name])))
+    for _, found in differences(compiled, tensors[first : first + 1]):
+        return dataclasses.replace(found, only_when_compiled=True)
+    return None
+
+
+def _severity(difference: Difference, want: Array) -> float:
+    """The largest difference as a share of the largest value. Only floats can be slightly off."""
+    if not difference.beyond or not (dtypes.is_float(want.dtype) or want.dtype.kind == "c"):
+        return math.inf
+    scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+    return difference.largest / scale if scale else math.inf
 
 
 def _inlined(files: ModelFiles, tensorflow: TensorFlow, fetches: list[str]) -> GraphDef:
@@ -114,7 +138,7 @@ def _outermost(schedule: Schedule) -> Iterator[Node]:
 
 def _variables_of(node: Node, graph: Graph) -> list[str]:
     names = []
-    for source in [graph[port.node] for port in node.inputs] or [node]:
+    for source in [graph[port.node] for port in node.inputs]:
         while source.op == "Identity":
             source = graph[source.inputs[0].node]
         if source.op in VARIABLES:
