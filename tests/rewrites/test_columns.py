@@ -168,7 +168,7 @@ def test_fields_of_a_line_are_parsed_and_scattered_together():
         return tf.stack([(x - at) / 2 for at, x in enumerate(numbers)], 1), edges, tf.equal(fields[:, 3], "x")
 
     used = compiled(build, strings([b"1,2.5,-3,x", b"0,1e1,3,"]))
-    assert (used["joined_parse_numbers"], used["Bucketize"], used["unpack"]) == (1, 1, 0)
+    assert (used["parse_columns"], used["Bucketize"], used["unpack"]) == (1, 1, 0)
     with tf.Graph().as_default() as graph:
         stacked = build(v1.placeholder(tf.string, [None], "lines"))[0]
     with pytest.raises(unflow.Error, match="oops") as caught:
@@ -182,14 +182,38 @@ def test_missing_values_are_filled_together_and_the_right_node_is_blamed():
         one_each = [tf.SparseTensor(x.indices, x.values, [x.dense_shape[0], 1]) for x in features.values()]
         return [tf.sparse.to_dense(x, name=f"fill_{name}") for name, x in zip(features, one_each)]
 
-    assert (
-        compiled(build, strings([example(a=[1.0], c=[2.0]), example(b=[3.0])]))["joined_sparse_to_dense"] == 1
-    )
+    assert compiled(build, strings([example(a=[1.0], c=[2.0]), example(b=[3.0])]))["place"] == 1
     with tf.Graph().as_default() as graph:
         fetches = [x.name for x in build(v1.placeholder(tf.string, [None], "examples"))]
     with pytest.raises(unflow.Error) as caught:
         load_graph(graph).run(fetches, {"examples": [example(b=[1.0, 2.0])]})
     assert caught.value.node == "fill_b"
+
+
+@pytest.mark.parametrize("width", [None, 0, 2, 9])
+def test_pieces_are_padded_or_cut_without_checks(width):
+    def build(lists):
+        return tf.strings.to_hash_bucket_fast(tf.strings.split(lists), 9).to_tensor(7, shape=[None, width])
+
+    used = compiled(build, LISTS)
+    assert (used["place"], used["ragged_to_dense"]) == (1, 0)
+
+
+@pytest.mark.parametrize("mode", ["multi_hot", "count"])
+def test_category_encoding_of_buckets_is_a_bag(mode):
+    used = compiled(
+        lambda x: tf_keras.layers.CategoryEncoding(3, mode)(tf_keras.layers.Discretization([0.0, 0.5])(x)),
+        floats(4, 3),
+    )
+    assert (used["joined_bags"], used["check"], used["dense_bincount"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("precision", [-1, 0, 2])
+@pytest.mark.parametrize("odd", [0.125, np.nan, 3e38])
+def test_embeddings_are_printed_and_joined_packed(precision, odd):
+    x = np.float32([[0.5, -0.0, -1e-9, 2.5, odd], [123456.789, -0.9999996, 0.375, 1e9, 7]])
+    used = compiled(lambda x: tf.strings.reduce_join(tf.as_string(x, precision), 1, separator=", "), x)
+    assert (used["join_spans"], used["unpack"]) == (1, 1)
 
 
 def test_strings_stay_packed_through_padding_and_choices():

@@ -201,3 +201,21 @@ def test_shape_arithmetic_leaves_nothing_behind():
         return tf.reshape(x, tf.stack([shape[0] * shape[1], tf.size(x[0, 0, 0]) * shape[2]]))
 
     assert compiled(build, floats(2, 3, 4), shapes=[[None, None, 4]]) == {"regroup": 1}
+
+
+@pytest.mark.parametrize("steps", [0, 5])
+def test_attention_to_a_history_builds_no_wide_tensor(steps):
+    def build(query, keys):
+        tiled = tf.tile(query[:, None], [1, tf.shape(keys)[1], 1])
+        return tf.concat([tiled, keys, tiled - keys, tiled * keys], -1) @ floats(12, 4) + floats(4)
+
+    used = compiled(build, floats(2, 3), floats(2, steps, 3), shapes=[[None, 3], [None, None, 3]])
+    assert (used["concat"], used["broadcast"], used["matmul"]) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("function", [tf.nn.relu, tf.math.log])
+@pytest.mark.parametrize("odd", [1.0, np.nan])
+def test_nan_reaches_a_maximum_wherever_it_arises(function, odd):
+    x = floats(2, 3, 4)
+    x[0, 1, 2] = odd
+    assert compiled(lambda x: tf.reduce_max(function(x @ floats(4, 4)), 1), x)["reduce_max"] == 1

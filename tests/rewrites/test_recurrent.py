@@ -42,7 +42,7 @@ def test_keras_layers_leave_no_loop(tmp_path, name, library, masked):
 
 def test_another_cell_stays_a_loop_without_its_input_product(tmp_path):
     used = export(tf_keras, tmp_path, lambda L: L.SimpleRNN(4, return_sequences=True))
-    assert (used["loop"], used["deferred"], used["TensorListGetItem"]) == (1, 0, 0)
+    assert (used["loop"], used["deferred"], used["less"], used["affine"]) == (1, 0, 1, 2)
 
 
 @pytest.fixture(params=["frames", "functions"])

@@ -90,10 +90,13 @@ def _keep_preparation_on_host(block: Block, sources: dict[Apply, list[Apply]], l
         if apply in lowered and (apply.primitive.heavy or not after_heavy.isdisjoint(sources[apply])):
             after_heavy.add(apply)
     wanted_on_host: set[Apply] = set()
+    in_loop = block.parent is not None
     for apply in reversed(block.applies):
-        if apply not in after_heavy and (
-            apply in wanted_on_host or apply.primitive in (p.check, p.size_check)
-        ):
+        # A counter or a size is worked out quicker here than it is handed over.
+        is_small = apply.primitive in (p.check, p.size_check) or (
+            in_loop and all(output.type.shape == () for output in apply.outputs)
+        )
+        if apply not in after_heavy and (apply in wanted_on_host or is_small):
             lowered.discard(apply)
         if apply not in lowered:
             wanted_on_host.update(sources[apply])

@@ -20,7 +20,7 @@ from unflow.compiler import runtime
 from unflow.compiler.partition import Region, partition
 from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
-from unflow.core.values import Apply, Block, Staged, Tensor, as_tensor
+from unflow.core.values import Apply, Block, Effect, Staged, Tensor, as_tensor, is_typed
 from unflow.errors import Error, Origin
 
 log = logging.getLogger("unflow")
@@ -181,7 +181,8 @@ class _Body:
     def _host(self, apply: Apply, depth: int) -> None:
         constant, primitive = self.writer.constant, apply.primitive
         arguments = self.listed(apply.operands)
-        function = primitive.specialize(*apply.operands, **apply.params)
+        typed = is_typed(*apply.operands) or primitive.effect is Effect.CHECK
+        function = primitive.specialize(*apply.operands, **apply.params) if typed else None
         if function is None:
             function = primitive.numpy
             arguments += "".join(f"{key}={constant(value)}, " for key, value in apply.params.items())

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unflow.compiler.finiteness import Finiteness
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.core.onnx_builder import Builder, Node
@@ -55,6 +56,7 @@ class Session:
     def __init__(self, region: Region, threads: int, shared: Shared, profile: str = "") -> None:
         g = Builder()
         g.names.update((value, g.fresh()) for value in region.inputs)
+        g.is_finite_with_inputs = Finiteness(region)
         self.sources: list[tuple[Node, Apply]] = []
         """When profiling: each ONNX node, which is named as its first output, and what it was made for."""
         for apply in region.applies:

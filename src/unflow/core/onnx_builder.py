@@ -51,6 +51,8 @@ class Builder:
         """Outputs that nothing uses, of nodes that are there to fail."""
         self.mishandles_nan = False
         """Whether a node does, so that inputs which hold NaN must be kept from the runtime."""
+        self.is_finite_with_inputs: Callable[[Tensor], bool] = lambda x: False
+        """Whether a value holds no NaN where the graph's inputs are finite."""
         self._interned: dict[Hashable, str] = {}
         self._count = 0
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from numpy import float32, sqrt, uint64
+from numpy import float32, int64, sqrt, uint64
 
-from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, float_at, kernel
+from unflow.kernels.intrinsics import LANES, add_lanes, float_at
+from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, kernel
 
 SUM, MEAN, SQRTN = 0, 1, 2
 BAD_ID, BAD_ROW = 1, 2
@@ -43,35 +44,43 @@ def fill_bags(
         short, extra = height // shards, height % shards
         per_row = length // count if count else 0
         row = taken = 0
+        whole = width - width % LANES
         for at in range(length):
             if row_stride:
-                row = rows[first_row + at * row_stride]
+                row = rows[uint64(first_row + at * row_stride)]
             elif taken == per_row:
                 row, taken = row + 1, 0
             taken += 1
-            key = ids[first_id + at]
-            if key < 0 and not strict:
-                continue
-            if key < 0 or key >= height:
+            key = ids[uint64(first_id + at)]
+            if uint64(key) >= uint64(height):
+                if key < 0 and not strict:
+                    continue
                 return BAD_ID, column, key
-            if row < 0 or row >= count:
+            if uint64(row) >= uint64(count):
                 return BAD_ROW, column, row
             if shards > 1:
                 if interleaved:
-                    shard, key = key % shards, key // shards
+                    shard = int64(uint64(key) % uint64(shards))
+                    key = int64(uint64(key) // uint64(shards))
                 else:  # The first `extra` shards have one row more.
-                    shard = max(key // (short + 1), (key - extra) // short)
+                    early = key < extra * (short + 1)
+                    shard = int64(uint64(key if early else key - extra) // uint64(short + early))
                     key -= shard * short + min(shard, extra)
-                address = addresses[first_shard + shard]
-            weight = weights[first_weight + at] if weighted else float32(1)
+                address = addresses[uint64(first_shard + shard)]
+            weight = weights[uint64(first_weight + at)] if weighted else float32(1)
             target = start + row * out_stride
             if address == ONE_HOT:
-                out[target + key] += weight
+                out[uint64(target + key)] += weight
             else:
-                for place in range(width):
+                place = 0
+                while place < whole:
+                    add_lanes(out, target + place, address, key * width + place, weight)
+                    place += LANES
+                while place < width:
                     out[uint64(target + place)] += float_at(address, key * width + place) * weight
+                    place += 1
             if combiner != SUM:
-                out[tallies + row] += 1
+                out[uint64(tallies + row)] += 1
         if combiner != SUM:
             for row in range(count):
                 tally, out[tallies + row] = out[tallies + row], 0

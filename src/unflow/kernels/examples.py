@@ -10,6 +10,7 @@ from typing import Any
 from numpy import int64, uint64
 
 from unflow.kernels.farmhash import little_endian
+from unflow.kernels.intrinsics import word_at
 from unflow.kernels.jit import (
     Bools,
     Bytes,
@@ -21,7 +22,6 @@ from unflow.kernels.jit import (
     OutInt64s2,
     kernel,
     subroutine,
-    word_at,
 )
 from unflow.kernels.spans import LENGTH_MASK, length_of, span, start_of
 from unflow.kernels.tables import FREE, same_string

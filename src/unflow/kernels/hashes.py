@@ -5,7 +5,8 @@ from __future__ import annotations
 from numpy import uint64
 
 from unflow.kernels.farmhash import little_endian, rotate, shift_mix
-from unflow.kernels.jit import Bytes, Int64s, OutUInt64s, UInt64s, kernel, word_at
+from unflow.kernels.intrinsics import word_at
+from unflow.kernels.jit import Bytes, Int64s, OutUInt64s, UInt64s, kernel
 from unflow.kernels.spans import length_of, start_of
 
 MURMUR_FACTOR = uint64(0xC6A4A7935BD1E995)

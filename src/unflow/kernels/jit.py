@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
+
+from unflow.kernels import intrinsics
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,7 +66,7 @@ class Kernel:
             with contextlib.suppress(RuntimeError):  # No folder can be written to.
                 dispatcher.enable_caching()
             if not _load_cached(dispatcher, signature):
-                _register_loads()
+                intrinsics.register()
                 while _unregistered:
                     numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
                 _compile(dispatcher, signature)
@@ -107,37 +107,6 @@ def _compile(dispatcher: Any, signature: Any) -> None:
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Its module needs `from __future__ import annotations`."""
     return Kernel(function)
-
-
-def word_at(data: Any, at: Any) -> Any:
-    """The eight bytes at `at` as an int64. In a kernel it is one load, and costs no time to compile."""
-    return int.from_bytes(data[at : at + 8], sys.byteorder, signed=True)
-
-
-def float_at(address: Any, index: Any) -> Any:
-    """Element `index` of the float32 array at `address`, for a kernel that reads any number of arrays."""
-    return ctypes.c_float.from_address(address + 4 * index).value
-
-
-@functools.cache
-def _register_loads() -> None:
-    from numba import extending, types
-
-    def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        word = context.get_value_type(types.int64)
-        return builder.load(
-            builder.bitcast(builder.gep(array.data, arguments[1:]), word.as_pointer()), align=1
-        )
-
-    def load_float(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        floats = builder.inttoptr(arguments[0], context.get_value_type(types.float32).as_pointer())
-        return builder.load(builder.gep(floats, arguments[1:]))
-
-    extending.type_callable(float_at)(lambda context: lambda address, index: types.float32)
-    extending.lower_builtin(float_at, types.int64, types.int64)(load_float)
-    extending.type_callable(word_at)(lambda context: lambda data, at: types.int64)
-    extending.lower_builtin(word_at, types.Array, types.int64)(load)
 
 
 def _numba_type(types: Any, annotation: str) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy import uint64
+from numpy import rint, signbit, uint64
 
-from unflow.kernels.jit import Bytes, Int64s, OutBytes, OutFloat64s, OutInt64s, kernel
+from unflow.kernels.jit import Bytes, Float32s, Int64s, OutBytes, OutFloat64s, OutInt64s, kernel
 from unflow.kernels.spans import length_of, span, start_of
 
 LONGEST_INTEGER = 20
+MOST_DECIMALS = 12
 NOT_PLAIN = -(2**63)
 _PLUS, _MINUS, _POINT, _ZERO, _E = b"+-.0e"
 _EXACT_POWERS = np.array([float(10**exponent) for exponent in range(23)])
@@ -98,3 +99,34 @@ def read_floats(data: Bytes, spans: Int64s, single: bool, out: OutFloat64s) -> i
         left += value != value
         out[index] = -value if negative else value
     return left
+
+
+@kernel
+def write_decimals(values: Float32s, decimals: int, data: OutBytes, spans: OutInt64s) -> int:
+    """As `write_integers`, for printf's %f. It returns -1 at a value with too many digits, or none.
+
+    With up to MOST_DECIMALS decimals, a float32 scaled to a whole number is exact in float64.
+    """
+    end, scale = 0, 1.0
+    for _ in range(decimals):
+        scale *= 10
+    for index in range(len(values)):
+        scaled = rint(abs(values[index]) * scale)
+        if not scaled < 1e17:
+            return -1
+        start, rest = end, uint64(scaled)
+        data[start] = _MINUS
+        digits, bound = 1, uint64(10)
+        while rest >= bound or digits <= decimals:
+            digits, bound = digits + 1, bound * uint64(10)
+        end += digits + (decimals > 0) + signbit(values[index])
+        at = end
+        for place in range(digits):
+            if place and place == decimals:
+                at -= 1
+                data[at] = _POINT
+            at -= 1
+            data[at] = uint64(_ZERO) + rest % uint64(10)
+            rest //= uint64(10)
+        spans[index] = span(start, end - start)
+    return end

@@ -6,17 +6,8 @@ from typing import Any
 
 from numpy import int64, uint64
 
-from unflow.kernels.jit import (
-    Bytes,
-    Int64s,
-    OutBools,
-    OutInt32s,
-    OutInt64s,
-    UInt64s,
-    kernel,
-    subroutine,
-    word_at,
-)
+from unflow.kernels.intrinsics import word_at
+from unflow.kernels.jit import Bytes, Int64s, OutBools, OutInt32s, OutInt64s, UInt64s, kernel, subroutine
 from unflow.kernels.spans import length_of, start_of
 
 FREE = -1

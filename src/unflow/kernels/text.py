@@ -9,7 +9,17 @@ from typing import Any
 
 from numpy import uint64
 
-from unflow.kernels.jit import Bools, Bytes, Int64s, OutBytes, OutInt64s, OutInt64s2, kernel, subroutine
+from unflow.kernels.jit import (
+    Bools,
+    Bytes,
+    Int64s,
+    Int64s2,
+    OutBytes,
+    OutInt64s,
+    OutInt64s2,
+    kernel,
+    subroutine,
+)
 from unflow.kernels.spans import length_of, span, start_of
 from unflow.kernels.tables import same_string
 
@@ -128,3 +138,20 @@ def _append(out: Any, used: Any, data: Any, piece: Any) -> Any:
     for index in range(length_of(piece)):
         out[uint64(used + index)] = data[uint64(start_of(piece) + index)]
     return used + length_of(piece)
+
+
+@kernel
+def join_rows(data: Bytes, spans: Int64s2, separator: Bytes, out: OutBytes, out_spans: OutInt64s) -> None:
+    """`out` has room for every string and a separator after each."""
+    used = 0
+    for row in range(len(spans)):
+        start = used
+        for column in range(spans.shape[1]):
+            for offset in range(len(separator) if column else 0):
+                out[used] = separator[offset]
+                used += 1
+            first = start_of(spans[row, column])
+            for at in range(first, first + length_of(spans[row, column])):
+                out[used] = data[at]
+                used += 1
+        out_spans[row] = span(start, used - start)

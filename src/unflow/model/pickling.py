@@ -49,13 +49,13 @@ def reduce(model: Model) -> tuple[Any, ...]:
             raise UnsupportedError(f"{model.path} holds state that cannot be pickled: {error}") from None
         # Variables are replaced when written, but a table may change in place after the lock is released.
         views = [np.frombuffer(buffer.raw(), uint8) for buffer in buffers]
-        arrays = [view.copy() if view.flags.writeable else view for view in views]
+        arrays = [(view.copy(), True) if view.flags.writeable else (view, False) for view in views]
     graph = meta_graph.SerializeToString(deterministic=True)
     return rebuild, (graph, str(store.folder), str(model.path), model._options, state.getvalue(), arrays)
 
 
 def rebuild(
-    graph: bytes, folder: str, path: str, options: Options, state: bytes, arrays: list[Array]
+    graph: bytes, folder: str, path: str, options: Options, state: bytes, arrays: list[tuple[Array, bool]]
 ) -> Model:
     meta_graph = MetaGraphDef.FromString(graph)
     signature_defs = dict(MetaGraphDef(signature_def=meta_graph.signature_def).signature_def)
@@ -74,7 +74,9 @@ def rebuild(
             attrs = {attr: AttrValue.FromString(value) for attr, value in function[1:]}
             return library.instantiate(FunctionRef(function[0], attrs)).graph[name]
 
-    held = Unpickler(io.BytesIO(state), buffers=arrays).load()
+    # Ray and Dask lend their buffers read-only. Weights stay in them, but tables need their own.
+    buffers = [array.copy() if is_written else array for array, is_written in arrays]
+    held = Unpickler(io.BytesIO(state), buffers=buffers).load()
     store.resources, model._blockers, library.custom_gradients = held
     model.signature_defs = signature_defs
     return model

@@ -11,6 +11,7 @@ from unflow.core.prims.strings import check_room
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, bool_, float32, is_float, is_integer, name_of, string, uint64
 from unflow.errors import Error, UnsupportedError
+from unflow.kernels.numerals import LONGEST_INTEGER, MOST_DECIMALS, write_decimals
 from unflow.ops.registry import op
 from unflow.ops.strings import string_tensor
 
@@ -44,6 +45,13 @@ def AsString(
         raise Error(f"the fill must be empty or one of ' +-0#', not {fill!r}")
     if is_integer(dtype) and dtype != uint64 and width <= 0 and not fill:
         return p.unpack(*format_integers(x))
+    if (
+        dtype == float32
+        and precision <= MOST_DECIMALS
+        and width <= 0
+        and not (fill or scientific or shortest)
+    ):
+        return p.unpack(*_format_decimals(x, decimals=precision if precision >= 0 else 6))
     conversion = b".%d" % precision if precision >= 0 and (dtype != string or width > 0) else b""
     if is_real_or_complex:
         conversion += b"g" if shortest else b"e" if scientific else b"f"
@@ -52,6 +60,16 @@ def AsString(
     if dtype.kind == "u" and fill in b" +":
         fill = b""
     return _printf(x, flag=fill, width=max(width, 0), conversion=conversion, longest=max(width, precision))
+
+
+@host(lambda x: format_integers.result(x))
+def _format_decimals(x: Array, *, decimals: int) -> tuple[Array, Array]:
+    check_room(x.size * LONGEST_INTEGER)
+    data, spans = np.empty(x.size * LONGEST_INTEGER, np.uint8), np.empty(x.shape, np.int64)
+    used = write_decimals.compiled(x.ravel(), decimals, data, spans.ravel())
+    if used < 0:
+        return p.pack.numpy(_printf.numpy(x, flag=b"", width=0, conversion=b".%df" % decimals, longest=0))
+    return data[:used], spans
 
 
 @host(lambda x: Type(string, type_of(x).shape))

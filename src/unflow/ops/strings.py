@@ -108,11 +108,6 @@ def StringJoin(*inputs: Array, separator: bytes = b"") -> Array:
     return string_tensor(map(separator.join, zip(*columns)) if inputs else [b""], shapes.pop())
 
 
-@host(lambda x: Type(string, x.shape[:1]))
-def _join_rows(x: Array, *, separator: bytes) -> Array:
-    return string_tensor(map(separator.join, x.tolist()), x.shape[:1])
-
-
 @op
 def ReduceJoin(x: Tensor, axes: Static, *, keep_dims: bool = False, separator: bytes = b"") -> Tensor:
     """The axis that is named first is joined first."""
@@ -123,7 +118,7 @@ def ReduceJoin(x: Tensor, axes: Static, *, keep_dims: bool = False, separator: b
     sizes = [math.prod(x.shape[axis] for axis in group) for group in (kept, joined)]
     rows = p.reshape(p.transpose(x, kept + joined[::-1]), sizes)
     shape = [x.shape[axis] if axis in kept else 1 for axis in range(x.ndim) if keep_dims or axis in kept]
-    return p.reshape(_join_rows(rows, separator=separator), shape)
+    return p.reshape(p.unpack(*text.join_spans(*p.pack(rows), separator=separator)), shape)
 
 
 @op

@@ -4,17 +4,18 @@ Importing a module of rewrites registers them. They run as each operation is rec
 the ops and then again in each pass below, when it is known how often each value is used.
 """
 
-from unflow.compiler.rewrites import (
+from unflow.compiler.rewrites import (  # noqa: F401
     algebra,
     dilations,
     embeddings,
     fusions,
+    interactions,
     linear,
     lists,
     ranges,
     sparse,
     strings,
-)  # noqa: F401
+)
 from unflow.compiler.rewrites.loops import LoopRemover
 from unflow.compiler.rewrites.registry import REWRITES
 from unflow.compiler.rewrites.retrace import Retracer

@@ -101,6 +101,11 @@ def decided_choice(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     return None
 
 
+@rewrite(p.logical_and, p.logical_or)
+def same_twice(x: Tensor, y: Tensor) -> Tensor | None:
+    return x if x is y else None
+
+
 @rewrite(p.logical_not)
 def double_negation(x: Tensor) -> Tensor | None:
     if source := made_by(x, p.equal, p.not_equal):

@@ -22,14 +22,15 @@ from unflow.compiler.rewrites.sparse import fills_rows_evenly, holds_indices, ma
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.bags import Column, Entries, OneHot, Table, bags
+from unflow.core.prims.columns import place
 from unflow.core.sizes import Dim, product, same, same_shape
 from unflow.core.tracing import current_trace
 from unflow.core.values import Apply, Tensor, Type
 from unflow.dtypes import Array, float32, int64
 from unflow.errors import Origin
-from unflow.ops.counting import unique
+from unflow.ops.counting import dense_bincount, unique
 from unflow.ops.segments import dynamic_partition, dynamic_stitch, segment_reduce, sparse_segment_reduce
-from unflow.ops.sparse import sparse_fill_empty_rows, sparse_reshape, sparse_to_dense
+from unflow.ops.sparse import sparse_fill_empty_rows, sparse_reshape
 
 _ONE = Table([np.ones((1, 1), float32)])
 or_default = p.Where("or_default", np.where)
@@ -343,7 +344,7 @@ def count_one_hots(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
         (*ids.shape[:2], size), x.shape
     ):
         return None
-    scattered = made_by(unreshaped(ids), sparse_to_dense)
+    scattered = made_by(unreshaped(ids), place)
     if (
         ids.ndim != 3
         or not same(ids.shape[2], 1)
@@ -352,19 +353,24 @@ def count_one_hots(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     ):
         return None
     indices, shape, values, _ = scattered.operands
-    low, high = value_range(values)
+    if not same(p.to_sizes(shape)[0], x.shape[0]) or scattered.params["cuts"]:
+        return None
+    kept = values if value_range(values)[1] < size else p.where(values < size, values, -1)
     column = Column(OneHot(size), current_trace().node)
-    if (
-        holds_indices(indices, shape)
-        and same_shape(values.shape, indices.shape[:1])
-        and same(p.to_sizes(shape)[0], x.shape[0])
-    ):
-        if low >= 0 and high < size:
-            return sparse_bag(x.shape[0], column, Entries(values, indices))
-        ids, rows = values, indices
-    else:
-        ids, rows = unreshaped(ids), None
-    return _bag(x.shape[0], column, Entries(p.where(ids < size, ids, -1), rows))
+    if value_range(kept)[0] >= 0:
+        return sparse_bag(x.shape[0], column, Entries(kept, indices))
+    return _bag(x.shape[0], column, Entries(kept, indices))
+
+
+@rewrite(dense_bincount)
+def count_in_bags(ids: Tensor, size: Tensor, weights: Tensor, *, binary: bool) -> Tensor | None:
+    """As Keras encodes categories."""
+    if ids.ndim != 2 or not is_constant(size) or size.ndim or not same(p.size_of(weights), 0):
+        return None
+    if weights.dtype != float32 or not 0 <= value_range(ids)[1] < size:
+        return None
+    counts = _bag(ids.shape[0], Column(OneHot(size.item()), current_trace().node, strict=True), Entries(ids))
+    return p.minimum(counts, 1) if binary and not same(ids.shape[1], 1) else counts
 
 
 def _merged(parts: Sequence[Apply], offsets: Sequence[int], width: int) -> Tensor:

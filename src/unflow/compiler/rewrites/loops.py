@@ -11,13 +11,21 @@ from typing import Any, NamedTuple
 
 from unflow.compiler.rewrites.cells import Cell, find_cell
 from unflow.compiler.rewrites.lists import can_check, creation_of, fits, require_fit
-from unflow.compiler.rewrites.registry import either_way, is_constant, is_uniformly, made_by, unreshaped
+from unflow.compiler.rewrites.registry import (
+    either_way,
+    is_constant,
+    is_uniformly,
+    made_by,
+    only_use_of,
+    unreshaped,
+)
 from unflow.compiler.rewrites.retrace import Retracer
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.fused import layer_norm
 from unflow.core.sizes import Dim, is_natural, larger, same, same_shape, smaller
-from unflow.core.values import Apply, Effect, Staged, Tensor, Type, is_typed
+from unflow.core.tracing import Rewrites
+from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed
 from unflow.dtypes import Array, int32, int64
 from unflow.ops import lists, tensor_arrays
 
@@ -34,6 +42,10 @@ class Mask(NamedTuple):
 
 
 class LoopRemover(Retracer):
+    def __init__(self, block: Block, rewrites: Rewrites) -> None:
+        super().__init__(block, rewrites)
+        self._hoisted: dict[Apply, Tensor] = {}
+
     def emit(self, apply: Apply, operands: list[Tensor]) -> Sequence[Tensor]:
         if apply.primitive is p.loop_p and all(
             is_typed(*each.outputs) for b in apply.blocks for each in b.applies
@@ -43,7 +55,36 @@ class LoopRemover(Retracer):
                 return _Steps(self, apply, operands).results()
             except Declined:
                 self.trace.discard_effects(start)
+            return self._lighten(apply, operands)
+        if apply in self._hoisted:
+            return [p.gather(self._hoisted[apply], self.new(apply.operands[0].producer.operands[1]))]
         return super().emit(apply, operands)
+
+    def _lighten(self, loop: Apply, first: list[Tensor]) -> Sequence[Tensor]:
+        """A loop that stays keeps one counter, and the products of its inputs go before it."""
+        test, body = loop.blocks
+        for apply in body.applies:
+            step = only_use_of(apply.operands[0], p.gather_p) if apply.primitive is p.affine else None
+            steps = (
+                step.operands[0] if step and step.params["axis"] == 0 and not step.operands[1].ndim else None
+            )
+            if type(steps) is Staged and steps.block not in loop.blocks:
+                self._hoisted[apply] = p.affine(self.new(steps), *apply.operands[1:])
+        counters = [at for at, each in enumerate(zip(test.params, first, body.results)) if _counts(*each)]
+
+        def merged(values: Sequence[Tensor]) -> list[Tensor]:
+            same_type = [at for at in counters if values[at].dtype == values[counters[0]].dtype]
+            return [values[counters[0]] if at in same_type else value for at, value in enumerate(values)]
+
+        return merged(p.loop(lambda *values: self.step(test, body, *merged(values)), first))
+
+
+def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
+    """Whether a loop's value is the number of its step."""
+    step = made_by(following, p.add)
+    if step is None or value.ndim or value.dtype not in p.INTEGERS or not is_uniformly(first, 0):
+        return False
+    return any(x is value and is_constant(one) and one == 1 for x, one in either_way(*step.operands))
 
 
 class _Steps:
@@ -56,7 +97,9 @@ class _Steps:
             raise Declined
         self.first = dict(zip(self.test.params, first))
         self.following = dict(zip(self.test.params, self.body.results))
-        self.counters = {value for value in self.first if self._counts(value)}
+        self.counters = {
+            value for value in self.first if _counts(value, self.first[value], self.following[value])
+        }
         self.varying = set(self.test.params)
         for apply in (*self.test.applies, *self.body.applies):
             if not self.varying.isdisjoint(apply.inputs()):
@@ -69,17 +112,6 @@ class _Steps:
         self.checks: list[Callable[[], object]] = []
         """Made only once it is certain that the loop goes."""
         self.count = larger(self._bound(self.test.results[0]), 0)
-
-    def _counts(self, value: Staged) -> bool:
-        step = made_by(self.following[value], p.add)
-        if (
-            step is None
-            or value.ndim
-            or value.dtype not in p.INTEGERS
-            or not is_uniformly(self.first[value], 0)
-        ):
-            return False
-        return any(x is value and is_constant(one) and one == 1 for x, one in either_way(*step.operands))
 
     def _varies(self, x: Tensor) -> bool:
         return type(x) is Staged and x in self.varying

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from unflow.compiler.rewrites.bundles import Bundle, joined, order_of
 from unflow.compiler.rewrites.registry import is_constant
 from unflow.core import prims as p
 from unflow.core.prims import bags
-from unflow.core.prims.columns import Blaming, hash_columns, join, separate, spread
+from unflow.core.prims.columns import hash_columns, join, parse_columns, place, spread
 from unflow.core.prims.hashes import hash_bucket
 from unflow.core.prims.numerals import format_integers, parse_numbers
 from unflow.core.prims.tables import FrozenTable, find_rows, look_up
@@ -23,7 +22,6 @@ from unflow.core.values import Apply, Tensor
 from unflow.dtypes import Array, float32, int32, int64
 from unflow.kernels.spans import span
 from unflow.ops.math import Bucketize
-from unflow.ops.sparse import sparse_to_dense
 
 _LARGEST_GRID = 1 << 20
 """Columns share a look-up while the grid of their answers has at most this many cells."""
@@ -153,77 +151,33 @@ def _bucketizer_key(member: Member) -> Hashable:
     return member.operands[0].dtype if not np.isnan(edges).any() and (np.diff(edges) >= 0).all() else None
 
 
-_parse_joined, _scatter_joined = Blaming(parse_numbers), Blaming(sparse_to_dense)
-
-
-def _nodes(members: list[Member]) -> Any:
-    return tuple(member.apply.node for member in members)
-
-
-def _parse_each(data: Array, spans: Array, lengths: Array, **params: Any) -> Iterator[Callable[[], Any]]:
-    return (
-        functools.partial(parse_numbers.numpy, data, part, **params)
-        for part in separate.numpy(spans.ravel(), lengths)
-    )
-
-
 def _merge_parsers(members: list[Member]) -> Results:
     bundle, spans = _bundle(members, 1)
-    how = {"arity": 2, "nodes": _nodes(members), "alone": _parse_each, **members[0].apply.params}
-    return _each(bundle.unpack(_parse_joined(members[0].operands[0], spans, bundle.lengths(), **how)))
-
-
-def _scatter_key(member: Member) -> Hashable:
-    indices, shape, values, default = member.operands
-    if (
-        indices.ndim != 2
-        or not same_shape(values.shape, indices.shape[:1])
-        or not is_constant(default)
-        or default.ndim
-    ):
-        return None
-    if (
-        type(rank := indices.shape[1]) is not int
-        or not same_shape(shape.shape, (rank,))
-        or default.dtype.hasobject
-    ):
-        return None
-    return (
-        repr(p.to_sizes(shape)),
-        indices.dtype,
-        default.dtype,
-        default.tobytes(),
-        member.apply.params["validate"],
+    nodes = tuple(member.apply.node for member in members)
+    numbers = parse_columns(
+        members[0].operands[0], spans, bundle.lengths(), nodes=nodes, **members[0].apply.params
     )
+    return _each(bundle.unpack(numbers))
 
 
-def _scatter_each(
-    indices: Array, shape: Array, values: Array, default: Array, **params: Any
-) -> Iterator[Any]:
-    for column in range(shape[0]):
-        own = indices[:, 0] == column
-        yield functools.partial(
-            sparse_to_dense.numpy, indices[own, 1:], shape[1:], values[own], default, **params
-        )
+def _placing_key(member: Member) -> Hashable:
+    _, shape, _, default = member.operands
+    if not is_constant(default) or member.apply.params["cuts"]:
+        return None
+    return repr(p.to_sizes(shape)), default.dtype, default.tobytes()
 
 
-def _merge_scatters(members: list[Member]) -> Results:
+def _merge_placings(members: list[Member]) -> Results:
     """The columns become one more axis."""
-    first, shape, _, default = members[0].operands
+    _, shape, _, default = members[0].operands
     bundle, values = _bundle(members, 2)
     total, sizes = p.size_of(values), p.to_sizes(shape)
-    indices = p.reshape(join(*(member.operands[0] for member in members)), [total, first.shape[1]])
-    numbers = spread(np.arange(len(members), dtype=first.dtype), bundle.lengths())
-    operands = (
-        p.concat([numbers[:, None], indices], 1),
-        p.from_sizes([len(members), *sizes]),
-        p.reshape(values, [total]),
-    )
-    how = {"arity": 4, "nodes": _nodes(members), "alone": _scatter_each, **members[0].apply.params}
+    indices = p.reshape(join(*(member.operands[0] for member in members)), [total, len(sizes)])
+    numbers = spread(np.arange(len(members)), bundle.lengths())
+    indices, shape = p.concat([numbers[:, None], indices], 1), p.from_sizes([len(members), *sizes])
+    whole = place(indices, shape, p.reshape(values, [total]), default, cuts=False)
     dense = Bundle([sizes] * len(members))
-    return _each(
-        dense.unpack(p.reshape(_scatter_joined(*operands, default, **how), [len(members), dense.sizes[0]]))
-    )
+    return _each(dense.unpack(p.reshape(whole, [len(members), dense.sizes[0]])))
 
 
 def _merge_bags(members: list[Member]) -> Results:
@@ -266,6 +220,6 @@ MERGERS: dict[Primitive, Merger] = {
         _in_grids(_merge_bucketizers, lambda member: len(member.apply.params["boundaries"]) + 1),
     ),
     parse_numbers: Merger(lambda member: (_buffer(member), member.apply.params["dtype"]), _merge_parsers),
-    sparse_to_dense: Merger(_scatter_key, _merge_scatters),
+    place: Merger(_placing_key, _merge_placings),
     bags.bags: Merger(lambda member: repr(p.to_size(member.operands[0])), _merge_bags),
 }

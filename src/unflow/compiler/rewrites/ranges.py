@@ -15,6 +15,7 @@ from unflow.compiler.rewrites.registry import (
     uniform,
 )
 from unflow.core import prims as p
+from unflow.core.prims.columns import place
 from unflow.core.prims.crosses import hashed_cross
 from unflow.core.prims.hashes import hash_bucket
 from unflow.core.prims.tables import look_up
@@ -63,12 +64,15 @@ def _derived(apply: Apply, x: Tensor, depth: int) -> Range | None:
         return 0, operands[0].item() - 1 if operands[0] > 0 else np.iinfo(x.dtype).max
     if primitive is look_up:
         return _union(value_range(params["table"].values), (params["default"],) * 2)
+    if primitive is p.reduce_max or primitive is p.reduce_min:  # Of nothing, they give the type's extremes.
+        (low, high), info = value_range(operands[0], depth), np.iinfo(x.dtype)
+        return (info.min, high) if primitive is p.reduce_max else (low, info.max)
     if primitive is Bucketize:
         return 0, len(params["boundaries"])
     if isinstance(primitive, p.Movement) or (primitive is p.cast and operands[0].dtype.kind in "biu"):
         return value_range(operands[0], depth)
-    if primitive is p.concat_p or primitive is sparse_to_dense:
-        return _union(*(value_range(each, depth) for each in operands[2 * (primitive is sparse_to_dense) :]))
+    if primitive in (p.concat_p, sparse_to_dense, place):
+        return _union(*(value_range(each, depth) for each in operands[2 * (primitive is not p.concat_p) :]))
     if primitive is p.where:
         condition, a, b = operands
         return _union(range_given(a, condition, True, depth), range_given(b, condition, False, depth))
@@ -114,6 +118,15 @@ def decided_comparison(primitive: Primitive, x: Tensor, y: Tensor) -> Tensor | N
         p.not_equal: (b < c or a > d, False),
     }[primitive]  # type: ignore[index]
     return p.full(widest.shape, always, bool_) if always or never else None
+
+
+@rewrite(p.minimum, p.maximum, named=True)
+def decided_bound(primitive: Primitive, x: Tensor, y: Tensor) -> Tensor | None:
+    for chosen, other in either_way(x, y) if is_integer(x.dtype) else ():
+        smaller, larger = (chosen, other) if primitive is p.minimum else (other, chosen)
+        if stretches_nothing(chosen, other) and value_range(smaller)[1] <= value_range(larger)[0]:
+            return chosen
+    return None
 
 
 @rewrite(p.gather_p)

@@ -66,6 +66,9 @@ class Retracer:
                 after.uses = (after.uses or 0) + len(self.users[before.serial])
 
     def run(self, block: Block) -> list[Tensor]:
+        for apply in block.applies:  # A loop's body is recorded several times.
+            for output in apply.outputs:
+                self.values.pop(output.serial, None)
         for apply in block.applies:
             self.copy(apply)
         return list(map(self.new, block.results))
@@ -94,7 +97,7 @@ class Retracer:
         if apply.primitive is p.branch_p:
             return p.branch(operands[0], [functools.partial(self.run, block) for block in apply.blocks])
         if apply.primitive is p.loop_p:
-            return p.loop(functools.partial(self._step, *apply.blocks), operands)
+            return p.loop(functools.partial(self.step, *apply.blocks), operands)
         if apply.effect != apply.primitive.effect:
             result = self.trace.append(apply.primitive, tuple(operands), apply.params)
             self.trace.block.applies[-1].effect = apply.effect
@@ -108,6 +111,6 @@ class Retracer:
             result = self.trace.append(apply.primitive, tuple(operands), apply.params | params)
         return result if apply.many else [result]
 
-    def _step(self, test: Block, body: Block, *values: Tensor) -> tuple[Tensor, Callable[[], list[Tensor]]]:
+    def step(self, test: Block, body: Block, *values: Tensor) -> tuple[Tensor, Callable[[], list[Tensor]]]:
         self.define(test.params, values)
         return self.run(test)[0], functools.partial(self.run, body)

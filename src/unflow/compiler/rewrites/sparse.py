@@ -13,6 +13,7 @@ from unflow.compiler.rewrites.strings import masked
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims import text
+from unflow.core.prims.columns import place
 from unflow.core.prims.crosses import hashed_cross, sparse_row_splits
 from unflow.core.prims.examples import parse_examples
 from unflow.core.prims.hashes import hash_bucket
@@ -23,8 +24,9 @@ from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32
 from unflow.ops.math import Bucketize
+from unflow.ops.ragged_to_dense import ragged_to_dense
 from unflow.ops.searching import search_sorted
-from unflow.ops.sparse import sparse_reshape
+from unflow.ops.sparse import sparse_reshape, sparse_to_dense
 
 CAN_FAIL = (p.floor_divide, p.floor_mod, p.truncate_divide, p.truncate_mod, p.power)
 
@@ -159,6 +161,59 @@ def reshape_known_shape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> An
     if earlier and earlier.operands[2] is shape:
         return sparse_reshape(*earlier.operands[:2], resolved)
     return current_trace().record(sparse_reshape, (indices, shape, resolved), {})[0], resolved
+
+
+@rewrite(sparse_to_dense)
+def place_unchecked(
+    indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, validate: bool
+) -> Tensor | None:
+    """The indices of a split or of a parser need no check but that the longest row fits."""
+    found = true_shape(indices) if indices.ndim == 2 else None
+    if (
+        found is None
+        or default.ndim
+        or values.dtype.hasobject
+        or not same_shape(values.shape, indices.shape[:1])
+    ):
+        return None
+    sizes = p.to_sizes(shape) if same_shape(shape.shape, (len(found),)) else ()
+    is_longest = not made_by(indices, p.argwhere) and same_shape(found[:1], sizes[:1])
+    if not (same_shape(found, sizes) or is_longest):
+        return None
+    p.require_at_most(found[-1], sizes[-1], "a row has {} values, and the dense shape allows {}")
+    return place(indices, p.from_sizes(sizes), values, default, cuts=False)
+
+
+@rewrite(ragged_to_dense)
+def pad_pieces(
+    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, kinds: tuple[str, ...]
+) -> Tensor | None:
+    """The pieces of a split already know their columns."""
+    rows = made_by(parts[-1], p.gather_p) if kinds == ("FIRST_DIM_SIZE", "VALUE_ROWIDS") else None
+    if (
+        rows is None
+        or rows.params["axis"] != 1
+        or rows.operands[1].ndim
+        or not is_uniformly(rows.operands[1], 0)
+    ):
+        return None
+    indices = rows.operands[0]
+    found = None if made_by(indices, p.argwhere) else true_shape(indices)
+    if (
+        found is None
+        or default.ndim
+        or values.dtype.hasobject
+        or not same_shape(values.shape, indices.shape[:1])
+    ):
+        return None
+    if not is_constant(shape) or shape.shape not in ((), (2,)) or shape.min() < -1 or shape.flat[0] != -1:
+        return None
+    if parts[0].ndim or not same(p.to_size(parts[0]), found[0]):
+        return None
+    width = shape.item(-1)
+    return place(
+        indices, p.from_sizes([found[0], found[1] if width < 0 else width]), values, default, cuts=width >= 0
+    )
 
 
 def first_column(indices: Tensor) -> Tensor | None:

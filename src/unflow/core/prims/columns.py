@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from unflow.core.host import host
 from unflow.core.prims.hashes import hashed
 from unflow.core.prims.indexing import size_of
+from unflow.core.prims.numerals import parse_numbers
 from unflow.core.prims.shapes import to_sizes
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, int64
+from unflow.dtypes import Array, DType, int64
 from unflow.errors import Error, Origin
 
 
@@ -59,30 +59,28 @@ def hash_columns(data: Array, spans: Array, lengths: Array, buckets: Array) -> A
     return hashed(data, spans, lengths.cumsum(), buckets)
 
 
-class Blaming(Primitive):
-    """A primitive on joined columns. If it fails, `alone` tries each column, to find the node at fault.
+@host(lambda indices, shape, values, default: Type(values.dtype, to_sizes(shape)))
+def place(indices: Array, shape: Array, values: Array, default: Array, *, cuts: bool) -> Array:
+    """A sparse tensor made dense, whose indices are known to be valid. With `cuts`, rows may be too long."""
+    sizes = shape.tolist()
+    out = np.empty(sizes, values.dtype)
+    out[...] = default
+    if cuts and len(indices) > sizes[1] and not (fits := indices[:, 1] < sizes[1]).all():
+        indices, values = indices[fits], values[fits]
+    out[tuple(indices.T)] = values
+    return out
 
-    `alone` takes the operands and gives a call for each column.
-    """
 
-    def __init__(self, inner: Primitive) -> None:
-        super().__init__(f"joined_{inner.name}")
-        self.inner = inner
-
-    def numpy(
-        self, *operands: Array, arity: int, nodes: tuple[Origin, ...], alone: Any, **params: Any
-    ) -> Any:
-        try:
-            return self.inner.numpy(*operands[:arity], **params)
-        except Error:
-            for node, call in zip(nodes, alone(*operands, **params)):
-                try:
-                    call()
-                except Error as error:
-                    raise node.blame(error) from None
-            raise
-
-    def result(
-        self, *operands: Tensor, arity: int, nodes: tuple[Origin, ...], alone: Any, **params: Any
-    ) -> Any:
-        return self.inner.result(*operands[:arity], **params)
+@host(lambda data, spans, lengths, *, dtype: Type(dtype, spans.shape))
+def parse_columns(
+    data: Array, spans: Array, lengths: Array, *, dtype: DType, nodes: tuple[Origin, ...]
+) -> Array:
+    try:
+        return parse_numbers.numpy(data, spans, dtype=dtype)
+    except Error:
+        for node, column in zip(nodes, _cut(spans.ravel(), lengths)):  # To find the one at fault.
+            try:
+                parse_numbers.numpy(data, column, dtype=dtype)
+            except Error as error:
+                raise node.blame(error) from None
+        raise

@@ -37,6 +37,25 @@ class Gather(Movement):
             pass
         raise out_of_range(indices, x.shape[axis])
 
+    def specialize(self, x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Any:
+        size = x.shape[axis]
+        if (
+            is_staged(indices)
+            or type(size) is not int
+            or not indices.size
+            or not natural
+            or indices.max() >= size
+        ):
+            return None
+        before, first = (slice(None),) * axis, indices.item(0)
+        if indices.ndim == 0:
+            view = (*before, first, ...)
+        elif indices.tolist() == list(range(first, first + len(indices))):
+            view = (*before, slice(first, first + len(indices)))
+        else:
+            return lambda x, indices: x.take(indices, axis)
+        return lambda x, indices: x[view]
+
     def result(self, x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Type:
         return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 

@@ -115,7 +115,8 @@ class Regroup(Movement):
 
     def specialize(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Any:
         if sum(type(size) is tuple for size in sizes) <= 1 and 0 not in sizes:
-            return operator.methodcaller("reshape", [-1 if type(size) is tuple else size for size in sizes])
+            shape = tuple(-1 if type(size) is tuple else size for size in sizes)
+            return lambda x: x.reshape(shape)
         if _units_aside(x.shape) == _units_aside(after := self.result(x, sizes=sizes).shape):
             index = [0 if same(size, 1) else slice(None) for size in x.shape]
             for axis, size in enumerate(after or ()):

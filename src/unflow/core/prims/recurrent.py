@@ -64,8 +64,11 @@ class Recurrent(Primitive):
         *states: Tensor,
         **params: Any,
     ) -> list[str]:
-        for value in (x, *states):
-            g.fail_unless_finite(value)  # The kernel clamps NaN away.
+        for value in (x, *states):  # The kernel clamps NaN away.
+            if g.is_finite_with_inputs(value):
+                g.mishandles_nan = True
+            else:
+                g.fail_unless_finite(value)
         if hard := params["activations"].count("HardSigmoid"):
             params |= {"activation_alpha": [1.0] * hard, "activation_beta": [0.0] * hard}
         first = [g.Unsqueeze(state, g.int64s([0])) for state in states]

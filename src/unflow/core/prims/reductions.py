@@ -66,6 +66,9 @@ class Extremum(Reduction):
         extremum = super().onnx(g, x, axes=axes)
         if x.dtype not in FLOATS:
             return extremum
+        if g.is_finite_with_inputs(x):
+            g.mishandles_nan = True
+            return extremum
         # The runtime skips NaN. A sum of magnitudes is NaN exactly when an element is.
         total = g.ReduceSum(g.Abs(x), g.int64s(axes), keepdims=0)
         return g.Where(g.IsNaN(total), total, extremum)

@@ -43,9 +43,18 @@ class Sizes(Primitive):
 
     def specialize(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Any:
         elements = as_function(formulas, len(sources))
-        if shape == ():
-            return lambda *sources: np.array(elements(*sources)[0], dtype)
-        return (lambda *sources: np.array(elements(*sources), dtype)) if len(shape) == 1 else None
+        if len(sources) > 2:
+            return (lambda *sources: np.array(elements(*sources), dtype)) if len(shape) == 1 else None
+        distinct = tuple(dict.fromkeys(formulas))
+        few, places = as_function(distinct, len(sources)), list(map(distinct.index, formulas))
+
+        @functools.lru_cache(64)  # The same few batch sizes come again and again.
+        def array(values: tuple[int, ...]) -> Array:
+            made = np.array([values[place] for place in places], dtype).reshape(shape)
+            made.flags.writeable = False
+            return made
+
+        return lambda *sources: array(few(*sources))
 
     def result(self, *sources: Tensor, formulas: tuple[Formula, ...], dtype: DType, shape: Any) -> Type:
         return Type(dtype, shape)

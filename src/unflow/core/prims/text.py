@@ -89,6 +89,15 @@ def replace_bytes(data: Array, spans: Array, *, members: bytes, rewrite: bytes) 
         check_room(room)
 
 
+@host(lambda data, spans: [Type(uint8, (None,)), Type(int64, spans.shape[:1])])
+def join_spans(data: Array, spans: Array, *, separator: bytes) -> tuple[Array, Array]:
+    """The strings of each row of a matrix, joined."""
+    check_room(room := int(length_of(spans).sum()) + spans.size * len(separator))
+    out, out_spans = np.empty(room, uint8), np.empty(len(spans), int64)
+    text.join_rows.compiled(data, np.ascontiguousarray(spans), _array(separator), out, out_spans)
+    return out, out_spans
+
+
 @host(lambda data, spans, splits: [Type(uint8, (None,)), Type(int64, (None,)), Type(int64, splits.shape)])
 def ngrams(
     data: Array,

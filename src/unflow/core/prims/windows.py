@@ -176,7 +176,10 @@ class Pool(Primitive):
         return x.dtype in FLOAT32 and narrow and len(window) <= 3 and math.prod(window) > 0
 
     def onnx(self, g: Builder, /, x: Tensor, *, mean: bool, window: Ints, strides: Ints, pads: Pads) -> str:
-        g.mishandles_nan |= not mean
+        if not mean and g.is_finite_with_inputs(x):
+            g.mishandles_nan = True
+        elif not mean:
+            g.fail_unless_finite(x)
         op = "AveragePool" if mean else "MaxPool"
         source = _no_smaller_than(g, x, [max(width - sum(pad), 1) for width, pad in zip(window, pads)])
         y = g.node(op, source, kernel_shape=window, strides=strides, pads=_onnx_pads(pads))
