@@ -95,6 +95,18 @@ def test_a_bad_row_on_an_actor_is_named(ray, tmp_path, capsys):
     assert os.listdir(tmp_path) == ["a.csv"]
 
 
+def listening():
+    """The addresses on which the cluster's processes listen."""
+    import psutil  # Ray brings it.
+
+    ours = {process.pid for process in psutil.Process().children(recursive=True)}
+    found = [
+        each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in ours
+    ]
+    assert found
+    return found
+
+
 def test_two_replicas_answer_eas_and_rest(ray, tmp_path):
     from ray import serve
 
@@ -137,5 +149,6 @@ def test_two_replicas_answer_eas_and_rest(ray, tmp_path):
             assert (answered_by_replica() - before > 8).tolist() == [True, True]
         with pytest.raises(urllib.error.HTTPError, match="401"):
             ask("/v1/models/half", token="wrong")
+        assert {address.removeprefix("::ffff:") for address in listening()} <= {"127.0.0.1", "::1"}
     finally:
         serve.shutdown()

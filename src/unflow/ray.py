@@ -68,6 +68,17 @@ def connected(address: str) -> Iterator[None]:
             sys.modules["ray"].shutdown()
 
 
+def _listen_on_the_nodes_address_only() -> None:
+    """A replica opens a port for other replicas on every interface, even in a cluster on loopback."""
+    import ray
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
+
+
 class Replica:
     """The server's HTTP application, on the event loop of a Ray Serve replica."""
 
@@ -80,6 +91,7 @@ class Replica:
         from unflow.serving.storage import Scratch
 
         self._scratch = Scratch()
+        _listen_on_the_nodes_address_only()
         plugins.load(settings.plugins)
         catalog = Catalog(settings)
         lifecycle = Lifecycle(settings, catalog, self._scratch)

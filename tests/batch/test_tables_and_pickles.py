@@ -66,6 +66,13 @@ def test_a_pickled_model_works_in_another_process_without_its_files(tmp_path):
     assert_ranked(pickle.loads(printed))
 
 
+def through_read_only_buffers(model):
+    """As Ray and Dask send it."""
+    buffers = []
+    pickled = pickle.dumps(model, 5, buffer_callback=buffers.append)
+    return pickle.loads(pickled, buffers=[bytes(buffer) for buffer in buffers])
+
+
 def test_a_pickle_carries_vocabularies_and_changed_state(tmp_path):
     (tmp_path / "words.txt").write_text("a\nb\nc\n")
     module = tf.Module()
@@ -90,7 +97,7 @@ def test_a_pickle_carries_vocabularies_and_changed_state(tmp_path):
     shutil.rmtree(tmp_path / "model")
     for batch in (["b"], ["b", "z"], ["c", "b", "z"]):
         expected = reference.signatures["serving_default"](x=tf.constant(batch))
-        original, model = model, pickle.loads(pickle.dumps(model))
+        original, model = model, through_read_only_buffers(model)
         for got in (model.predict({"x": batch}), original.predict({"x": batch})):
             assert {key: got[key].tolist() for key in got} == {
                 key: expected[key].numpy().tolist() for key in got

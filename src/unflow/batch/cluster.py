@@ -27,7 +27,7 @@ from unflow.errors import Error, InputError
 class ScoreParts:
     """Holds the model for as long as the actor lives."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: list[Any], settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._scorer: Scorer | None = None
 
@@ -72,8 +72,9 @@ def score(scorer: Scorer, places: Mapping[Part, Path], address: str, actors: int
         pool = ray.data.ActorPoolStrategy(
             min_size=1, initial_size=min(most, cores), max_size=most, max_tasks_in_flight_per_actor=2
         )
+        model = [ray.put(scorer.model)]  # In a list it stays a reference, to be fetched after the plugins.
         done = ray.data.from_items(items, override_num_blocks=len(items)).map(
-            ScoreParts, fn_constructor_args=([ray.put(scorer.model)], settings), compute=pool, num_cpus=1
+            ScoreParts, fn_constructor_args=(model, settings), compute=pool, num_cpus=1
         )
         try:
             for batch in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

@@ -210,7 +210,7 @@ class _Parser:
         return blank
 
     def _doubtful(self, block: bytes, blank: Array) -> dict[int, tuple[str, str]]:
-        """Where every column is a string input, a row of delimiters is blank, or else a row like any other."""
+        """Where every column is a string input, a row of delimiters may be blank or may be data."""
         if not blank.any() or not all(map(self.request.is_text, self.layout.columns)):
             return {}
         others = self._blank(self._table(block, skip_empty_lines=True)[0])
