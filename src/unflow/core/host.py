@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unflow.core.tracing import Primitive
-from unflow.core.values import Effect, Tensor, Type
+from unflow.core.values import Effect, Tensor, Type, type_of
 
 Rule = Type | list[Type] | Callable[..., Type | list[Type]]
 
@@ -46,4 +46,4 @@ def host(
 
 def like_first(x: Tensor, *others: Tensor) -> Type:
     """The rule for a result with the first operand's dtype and shape."""
-    return Type(x.dtype, x.shape)
+    return Type(x.dtype, type_of(x).shape)

@@ -20,7 +20,7 @@ from unflow.compiler.rewrites.registry import (
 from unflow.core import prims as p
 from unflow.core.prims.fused import layer_norm
 from unflow.core.sizes import same
-from unflow.core.tracing import Primitive
+from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Apply, Tensor
 from unflow.dtypes import Array
 
@@ -114,6 +114,7 @@ def fold_into_layer_before(primitive: Primitive, a: Tensor, b: Tensor) -> Tensor
         else:
             vector = vector if primitive is p.multiply else 1 / vector
             w, bias = scaled(w, vector), bias * vector
+        current_trace().node = layer.node
         y = layer.primitive(source, w, bias, **layer.params)
         if layer.outputs[0] is x:
             return y
