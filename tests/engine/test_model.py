@@ -1,6 +1,8 @@
 """The Python API, as a user meets it."""
 
+import gc
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -257,3 +259,15 @@ def test_sparse_and_ragged_values_go_in_and_come_out(tmp_path):
     assert (got["ragged"].row_splits.tolist(), got["ragged"].values.values.tolist()) == ([0, 0, 2], [2, 3, 4])
     with pytest.raises(unflow.InputError, match=r"'sparse' is sparse: pass unflow\.Sparse"):
         model.predict(inputs | {"sparse": [[1.0]]})
+
+
+def test_an_unloaded_model_frees_its_weights():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, 2], "x")
+        tf.add(x @ WEIGHTS, tf.cast(tf.shape(x)[0], tf.float32), "y")
+    model = load_graph(graph)
+    model.run(["y"], {"x": floats(1, 2)})
+    weights = [weakref.ref(each) for each in model._evaluator.shared._arrays.values()]
+    del model
+    gc.collect()
+    assert [each() for each in weights] == [None]

@@ -84,8 +84,8 @@ class Staged:
     def __init__(self, type: Type, block: Block, producer: Apply | None = None, index: int = 0) -> None:
         self.block, self.producer, self.index = block, producer, index
         self.serial = next(self._serials)
-        self.known: Array | None = None
-        """For a small integer tensor, its elements as ints and sizes."""
+        self.known: tuple[Dim, ...] | None = None
+        """For a small integer tensor, its elements, flat. In an object array, their cycle would never be freed."""
         self.limits: tuple[int, int] | None = None
         """For integers, the least and the greatest possible, once a rewrite has asked."""
         self.uses: int | None = None

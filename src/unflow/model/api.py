@@ -13,7 +13,7 @@ from unflow.compiler.evaluator import Evaluator, Schedule
 from unflow.compiler.plan import Options
 from unflow.compiler.printing import format_block
 from unflow.core.resources import Store
-from unflow.core.values import type_of
+from unflow.core.values import is_staged, type_of
 from unflow.cpus import available_cpus
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
@@ -23,7 +23,7 @@ from unflow.graph.nodes import Graph, Library, Port, parse_port
 from unflow.graph.pruning import PLACEHOLDERS, reached
 from unflow.graph.signature_defs import declared, read_signatures
 from unflow.model.conversion import assemble, flatten
-from unflow.model.entry import Entry, Feed
+from unflow.model.entry import Entry, Feed, Variant
 from unflow.model.restoring import Allocate, restore
 from unflow.signatures import Signature, TensorSpec
 
@@ -172,9 +172,18 @@ class Model:
     @property
     def stateful(self) -> bool:
         """Whether anything that has been compiled so far touches variables or tables that change."""
+        return any(variant.uses_state for variant in self._variants())
+
+    @property
+    def dense_bytes(self) -> int:
+        """The size of the compiled weights of which ONNX Runtime keeps its own copy."""
+        blocks = [variant.plan.block for variant in self._variants() if variant.plan]
+        heavy = [apply for block in blocks for apply in block.walk() if apply.primitive.heavy]
+        return sum({id(x): x.nbytes for apply in heavy for x in apply.operands if not is_staged(x)}.values())
+
+    def _variants(self) -> list[Variant]:
         entries = [*(each.entry for each in list(self._predictors.values())), *list(self._entries.values())]
-        entries += [each.entry for each in list(self._callers.values())]
-        return any(variant.uses_state for entry in entries for variant in list(entry.variants.values()))
+        return [variant for entry in entries for variant in list(entry.variants.values())]
 
     def _predictor(self, key: str | tuple[str, ...]) -> _Predictor:
         name, *wanted = key if isinstance(key, tuple) else (key,)

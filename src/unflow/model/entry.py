@@ -99,7 +99,7 @@ class Entry:
 
     def _explain(self, cause: Exception, variant: Variant, values: Sequence[Array]) -> Error:
         error = variant.plan.blame(cause) if variant.plan else Origin("", "").blame(cause)
-        if isinstance(error, UnsupportedError | DeadlineError):
+        if error.code != "INVALID_ARGUMENT":
             return error
         for feed, value in zip(self.feeds, values):
             convert(feed.name, value, feed.dtype)  # Object arrays are not looked into before a run.

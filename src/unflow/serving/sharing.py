@@ -24,7 +24,7 @@ from unflow.serving.settings import MIB
 from unflow.signatures import Signatures, TensorSpec
 
 if TYPE_CHECKING:
-    from unflow.model import Model
+    pass
 
 _MIN_MAPPED_BYTES = 256 << 10
 _MAX_COPIED_BYTES = 16 * MIB
@@ -55,18 +55,7 @@ def belongs_to_supervisor(servable: Servable) -> bool:
     model = servable.model
     if not model.signatures:  # Nothing is compiled yet. Only a frozen graph is sure to have no state.
         return model.path.suffix not in (".pb", ".pbtxt") or model.path.stat().st_size > _MAX_COPIED_BYTES
-    return model.stateful or _repacked_bytes(model) > _MAX_COPIED_BYTES
-
-
-def _repacked_bytes(model: "Model") -> int:
-    from unflow.compiler.partition import Region
-
-    variants = [variant for each in model._predictors.values() for variant in each.entry.variants.values()]
-    steps = [step for each in variants if each.plan for steps in each.plan.steps.values() for step in steps]
-    heavy = [
-        apply for step in steps if isinstance(step, Region) for apply in step.applies if apply.primitive.heavy
-    ]
-    return sum(operand.nbytes for apply in heavy for operand in apply.operands if type(operand) is np.ndarray)
+    return model.stateful or model.dense_bytes > _MAX_COPIED_BYTES
 
 
 @dataclass(frozen=True)

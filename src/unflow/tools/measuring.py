@@ -6,7 +6,6 @@ and so gives only each kernel's share of its region.
 """
 
 import collections
-import copy
 import json
 import re
 import statistics
@@ -24,19 +23,14 @@ from unflow.compiler.calls import Outputs
 from unflow.compiler.partition import Region
 from unflow.compiler.plan import Options, Plan
 from unflow.compiler.sharing import Shared
-from unflow.core import prims as p
 from unflow.core.resources import Resource
-from unflow.core.values import Apply, Block, Staged, as_tensor, producer
+from unflow.core.values import Apply, Block, Staged, as_tensor
 from unflow.dtypes import Array
 from unflow.errors import Origin
-from unflow.model.entry import Entry
 
 HOST, RUNTIME = "host", "onnxruntime"
 _PROFILED_RUNS = 5
 _FUSED_DEPTH = 4
-_FOLDED_DEPTH = 16
-_LAYERS = {p.conv: p.conv, p.matmul: p.matmul, p.affine: p.matmul}
-_RUNTIME_TYPES = {"float": "float32", "double": "float64"}
 
 
 @dataclass
@@ -59,12 +53,10 @@ class Kernel:
     calls: int = 0
     seconds: float = 0
     """Of all its calls in one run."""
-    layer: Origin | None = None
-    """The node whose product or convolution it is, if the compiler folded that into a later one."""
 
     @property
     def node(self) -> Origin:
-        return self.layer or self.apply.node
+        return self.apply.node
 
 
 class _Clock:
@@ -220,27 +212,6 @@ def _owner(name: str, kind: str, sources: dict[str, Any]) -> Apply | None:
 def _runtime_output(type_name: str, shape: list[int]) -> Output:
     dtype = np.dtype(_RUNTIME_TYPES.get(type_name, type_name))
     return Output(dtypes.to_datatype(dtype), tuple(shape), int(np.prod(shape)) * dtype.itemsize)
-
-
-def credit_layers(kernels: list[Kernel], entry: Entry, values: Sequence[Array]) -> None:
-    """A layer with a bias or a batch norm folded in has the later node's name. Give it back its own."""
-    layers = [kernel for kernel in kernels if kernel.apply.primitive in _LAYERS]
-    if not layers:
-        return
-    variant = entry.variant_for(values)
-    assumption = next(key for key, each in entry.variants.items() if each is variant)
-    plain = copy.copy(entry)
-    plain.options = entry.options._replace(rewrite=False)
-    recorded = collections.defaultdict(list)
-    for apply in plain.stage(assumption).block.walk():
-        recorded[apply.node].append(apply)
-    for kernel in layers:
-        applies, kind = recorded[kernel.apply.node], _LAYERS[kernel.apply.primitive]
-        for _ in range(_FOLDED_DEPTH):
-            if heavy := [apply for apply in applies if apply.primitive.heavy or apply.blocks]:
-                kernel.layer = next((a.node for a in heavy if _LAYERS.get(a.primitive) is kind), None)
-                break
-            applies = list({source: None for a in applies for x in a.operands if (source := producer(x))})
 
 
 def _connect(block: Block, kernels: list[Kernel]) -> None:

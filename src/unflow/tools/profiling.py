@@ -15,7 +15,7 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
 from unflow.signatures import format_shape
-from unflow.tools.measuring import Kernel, credit_layers, measure
+from unflow.tools.measuring import Kernel, measure
 from unflow.tools.requests import Call, Caller, Requests, read_requests
 from unflow.tools.text import counted, in_bytes, in_seconds, shown, table
 
@@ -165,7 +165,6 @@ def profile(
         raise UnsupportedError(f"{call.entry.what} is not compiled, so it has no program to profile")
     timeline = measure(plan.block, caller.options, call.entry.evaluator.shared, call.values, len(times))
     kernels = list(dict.fromkeys(timeline))
-    credit_layers(kernels, call.entry, call.values)
     nodes = _by_node(kernels)
     ops: dict[str, float] = collections.defaultdict(float)
     for node in nodes:

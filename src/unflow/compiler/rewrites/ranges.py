@@ -56,7 +56,7 @@ def _union(*ranges: Range) -> Range:
 
 def _derived(apply: Apply, x: Tensor, depth: int) -> Range | None:
     primitive, operands, params = apply.primitive, apply.operands, apply.params
-    if primitive in (p.iota, p.argwhere) or (x.known is not None and all(map(is_natural, x.known.flat))):
+    if primitive in (p.iota, p.argwhere) or (x.known is not None and all(map(is_natural, x.known))):
         return 0, np.iinfo(x.dtype).max
     if primitive is hash_bucket:
         return 0, params["buckets"] - 1

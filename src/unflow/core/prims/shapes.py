@@ -104,7 +104,7 @@ def from_sizes(elements: Iterable[Dim], dtype: DType = int64, shape: tuple[int, 
             return source
     params = {"formulas": formulas, "dtype": dtype, "shape": shape}
     staged = current_trace().record(sizes, sources, params)
-    staged.known = _object_array(elements).reshape(shape)
+    staged.known = tuple(elements)
     return staged
 
 
@@ -117,7 +117,7 @@ def to_sizes(x: Tensor) -> tuple[Dim, ...]:
     if type(x) is not Staged:
         return tuple(x.ravel().tolist())
     if x.known is not None:
-        return tuple(x.known.flat)
+        return x.known
     natural = x.producer is not None and x.index in x.producer.primitive.counts
     return tuple(symbolic("item", x, index, natural=natural) for index in range(math.prod(x.shape)))
 
