@@ -270,4 +270,4 @@ def test_an_unloaded_model_frees_its_weights():
     weights = [weakref.ref(each) for each in model._evaluator.shared._arrays.values()]
     del model
     gc.collect()
-    assert [each() for each in weights] == [None]
+    assert {each() is None for each in weights} == {True}

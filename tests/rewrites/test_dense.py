@@ -219,3 +219,18 @@ def test_nan_reaches_a_maximum_wherever_it_arises(function, odd):
     x = floats(2, 3, 4)
     x[0, 1, 2] = odd
     assert compiled(lambda x: tf.reduce_max(function(x @ floats(4, 4)), 1), x)["reduce_max"] == 1
+
+
+def test_a_product_with_a_one_hot_is_a_look_up():
+    used = compiled(
+        lambda ids: tf.one_hot(ids, 4) @ floats(4, 3) + floats(3), np.int32([[0, 3, -1], [4, 1, 1]])
+    )
+    assert (used["gather"], used["affine"]) == (1, 0)
+
+
+def test_a_batch_norm_before_its_convolution_stays_among_the_convolutions():
+    def build(x):
+        y = tf.concat([x, tf.nn.conv2d(x, floats(1, 1, 8, 8), 1, "SAME")], 3)
+        return tf.reduce_mean(tf.nn.relu(batch_norm(y, 16)), [1, 2])
+
+    assert compiled(build, floats(2, 3, 3, 8)) == {"conv": 2, "concat": 1, "relu": 1, "reduce_mean": 1}

@@ -16,6 +16,8 @@ from unflow.core.values import Apply, Staged, is_typed
 from unflow.dtypes import Array, float32
 
 _FATAL_ONLY = 4
+# The first is several times slower than its parts; the second takes convolutions out of their blocked layout.
+_SLOWER_FUSIONS = ["SkipLayerNormFusion", "QuickGeluFusion"]
 
 
 def import_onnxruntime() -> Any:
@@ -102,4 +104,6 @@ class _Loaded:
         options.add_external_initializers_from_files_in_memory(list(constants), files, list(map(len, files)))
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         self.memory = constants, files
-        self.session = ort.InferenceSession(message, options, providers=["CPUExecutionProvider"])
+        self.session = ort.InferenceSession(
+            message, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+        )

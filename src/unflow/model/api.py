@@ -183,6 +183,7 @@ class Model:
 
     def _variants(self) -> list[Variant]:
         entries = [*(each.entry for each in list(self._predictors.values())), *list(self._entries.values())]
+        entries += [each.entry for each in list(self._callers.values())]
         return [variant for entry in entries for variant in list(entry.variants.values())]
 
     def _predictor(self, key: str | tuple[str, ...]) -> _Predictor:

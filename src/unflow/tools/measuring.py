@@ -31,6 +31,7 @@ from unflow.errors import Origin
 HOST, RUNTIME = "host", "onnxruntime"
 _PROFILED_RUNS = 5
 _FUSED_DEPTH = 4
+_RUNTIME_TYPES = {"float": "float32", "double": "float64"}
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unflow.compiler.rewrites.linear import one_hot_ids
 from unflow.compiler.rewrites.ranges import range_given, value_range
 from unflow.compiler.rewrites.registry import (
     either_way,
@@ -331,27 +332,11 @@ def count_to_find_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, def
 @rewrite(p.reduce_sum)
 def count_one_hots(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     """An indicator column."""
-    choice = made_by(x, p.where)
-    test = choice and made_by(choice.operands[0], p.equal)
-    if not choice or not test or x.dtype != float32 or axes != (1,) or x.ndim != 3:
-        return None
-    ids, classes = test.operands
-    if not (
-        is_uniformly(choice.operands[1], 1) and is_uniformly(choice.operands[2], 0) and is_constant(classes)
-    ):
-        return None
-    if not np.array_equal(classes, np.arange(size := classes.size)) or not same_shape(
-        (*ids.shape[:2], size), x.shape
-    ):
-        return None
+    ids = one_hot_ids(x) if x.dtype == float32 and axes == (1,) and x.ndim == 3 else None
     scattered = made_by(unreshaped(ids), place)
-    if (
-        ids.ndim != 3
-        or not same(ids.shape[2], 1)
-        or not scattered
-        or not is_uniformly(scattered.operands[3], -1)
-    ):
+    if not scattered or not is_uniformly(scattered.operands[3], -1):
         return None
+    size = x.shape[2]
     indices, shape, values, _ = scattered.operands
     if not same(p.to_sizes(shape)[0], x.shape[0]) or scattered.params["cuts"]:
         return None

@@ -19,12 +19,13 @@ from unflow.compiler.rewrites.registry import (
 )
 from unflow.core import prims as p
 from unflow.core.prims.fused import layer_norm
-from unflow.core.sizes import same
+from unflow.core.sizes import same, same_shape
 from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Apply, Tensor
 from unflow.dtypes import Array
 
 _BLOCK = 16
+_LANES = 8
 LINEAR = (p.affine, p.conv, layer_norm)
 """Each takes an input, weights whose last axis is the result's, and a bias."""
 
@@ -144,6 +145,50 @@ def fold_into_product_after(x: Tensor, w: Array, bias: Array) -> Tensor | None:
         return None
     source, scale, shift = found
     return p.affine(source, w * scale[:, None], (bias + shift.astype(np.float64) @ w).astype(w.dtype))
+
+
+@rewrite(p.relu)
+def batch_norm_as_convolution(x: Tensor) -> Tensor | None:
+    """One that has no layer to fold into then keeps the runtime's blocked layout, and takes the relu in."""
+    found = _scale_and_shift(x) if x.ndim == 4 and x.dtype in p.FLOAT32 else None
+    if found is None or not made_by(found[0], p.conv, p.pool, p.concat_p, p.add) or len(found[1]) % _LANES:
+        return None
+    source, scale, shift = found
+    unit = {"strides": (1, 1), "dilations": (1, 1), "pads": ((0, 0), (0, 0))}
+    return p.relu(p.conv(source, scale.reshape(1, 1, 1, -1), shift, **unit))
+
+
+@rewrite(p.affine)
+def product_with_one_hot(x: Tensor, w: Array, bias: Array) -> Tensor | None:
+    """It picks a row of the weights, or none."""
+    ids = one_hot_ids(x)
+    if ids is None or not np.isfinite(w).all():
+        return None
+    ids = p.squeeze(ids, -1)
+    return p.gather(np.vstack([w + bias, bias]), p.where((ids >= 0) & (ids < len(w)), ids, len(w)))
+
+
+def one_hot_ids(x: Tensor) -> Tensor | None:
+    """The ids, with a last axis of one, of which `x` is the one-hot encoding."""
+    choice = made_by(x, p.where)
+    test = made_by(choice.operands[0], p.equal) if choice else None
+    if (
+        not choice
+        or not test
+        or not is_uniformly(choice.operands[1], 1)
+        or not is_uniformly(choice.operands[2], 0)
+    ):
+        return None
+    ids, classes = test.operands
+    if (
+        not is_constant(classes)
+        or ids.dtype not in p.INTEGERS
+        or not np.array_equal(classes, np.arange(classes.size))
+    ):
+        return None
+    return (
+        ids if ids.ndim and same_shape((*ids.shape, classes.size), (*x.shape[:-1], 1, x.shape[-1])) else None
+    )
 
 
 @rewrite(p.multiply)

@@ -55,7 +55,14 @@ class Reduction(Primitive):
 
 class Mean(Reduction):
     def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
-        if not all(at_most(1, x.shape[axis]) for axis in axes):  # The runtime's empty mean is 0, not NaN.
+        may_be_empty = not all(at_most(1, x.shape[axis]) for axis in axes)
+        if (
+            x.ndim == 4 and axes == (1, 2) and x.dtype in FLOAT32 and not may_be_empty
+        ):  # It keeps the blocked layout.
+            return g.Squeeze(g.GlobalAveragePool(g.Transpose(x, perm=(0, 3, 1, 2))), g.int64s([2, 3]))
+        if (
+            may_be_empty or axes[-1] != x.ndim - 1
+        ):  # The runtime's empty mean is 0, not NaN; and this is quicker.
             count = g.ReduceProd(g.Gather(g.Shape(x), g.int64s(axes)), keepdims=0)
             return g.Div(g.ReduceSum(x, g.int64s(axes), keepdims=0), g.cast(count, x.dtype))
         return super().onnx(g, x, axes=axes)
