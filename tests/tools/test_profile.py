@@ -21,7 +21,7 @@ def model(tmp_path_factory):
             image = tf.nn.relu(image * weights(16) + 1)
             row = tf.matmul(tf.reshape(image, [-1, 4096]), weights(4096, 5), name="dense")
         with tf.name_scope("text"):
-            text = tf.reshape(tf.as_string(row, name="print"), [-1], name="flat")
+            text = tf.reshape(tf.as_string(row, scientific=True, name="print"), [-1], name="flat")
         signatures = {"serving_default": signature({HOSTILE: x}, {"text": text})}
         return save_v1(tmp_path_factory.mktemp("model"), signatures)
 

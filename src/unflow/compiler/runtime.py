@@ -16,8 +16,7 @@ from unflow.core.values import Apply, Staged, is_typed
 from unflow.dtypes import Array, float32
 
 _FATAL_ONLY = 4
-# The first is several times slower than its parts; the second takes convolutions out of their blocked layout.
-_SLOWER_FUSIONS = ["SkipLayerNormFusion", "QuickGeluFusion"]
+_SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # It takes several times as long as its parts.
 
 
 def import_onnxruntime() -> Any:
