@@ -75,6 +75,12 @@ def toolbox(tf):
     }
 
 
+@exported
+def running_total(tf):
+    x, total = tf.placeholder(tf.int64, [None]), tf.Variable(np.int64(0))
+    return _serving({"x": x}, {"total": tf.cumsum(x) - tf.reduce_sum(x) + total.assign_add(tf.reduce_sum(x))})
+
+
 @functools.cache
 def _loaded(path):
     import tensorflow as tf

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from batch.models import ROWS, as_csv, assert_ranked, many_rows, ranker
+from batch.models import ROWS, as_csv, assert_ranked, many_rows, ranker, running_total
 
 from unflow.batch import inputs
 
@@ -87,6 +87,15 @@ def test_earlier_scores_are_not_used_after_a_change(predict, change):
     predict(*arguments, *["--keep", "id"] * (change == "option"))
     assert "earlier run" not in predict.said
     assert_ranked(pq.read_table("out.parquet").to_pydict(), {key: first[key] + ROWS[key] for key in ROWS})
+
+
+def test_a_model_with_state_sees_every_row_in_order_also_after_a_failed_run(predict):
+    files = [predict.file("a.csv", "x\n" + "1\n" * 500), predict.file("b.csv", "x\nwrong")]
+    arguments = [running_total(), *files, "-o", "out.parquet", "--batch-size", 3, "--threads", 4]
+    predict.fails(*arguments)
+    predict.file("b.csv", "x\n1\n")
+    predict(*arguments)
+    assert pq.read_table("out.parquet")["total"].to_pylist() == list(range(1, 502))
 
 
 def test_a_parquet_file_in_parts_keeps_its_rows_and_their_numbers(predict, monkeypatch):

@@ -91,6 +91,9 @@ def run(
         if notes and (ray or len(parts) > 1):
             places = {part: notes.place_of(part) for part in parts}
             left = {part: place for part, place in places.items() if not place.exists()}
+            if 0 < len(left) < len(parts) and not ray:
+                model.compile(scorer.caller.signature.name)
+                left = places if model.stateful else left  # Later scores depend on the earlier calls.
             summary.resumed = len(parts) - len(left)
             bar.update(sum(part.size for part in parts if part not in left))
             if ray and left:

@@ -5,7 +5,9 @@ sound; a folder; a glob; or - for standard input. Columns meet the model's input
 """
 
 import argparse
+import atexit
 import codecs
+import gc
 import os
 import sys
 
@@ -85,6 +87,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise Error("--actors needs --ray")
     if arguments.output_format == "parquet" and not output and sys.stdout.isatty():
         raise Error("Parquet is not for a terminal: give --output")
+    # Collecting among the modules and the compiler's objects would take a fifth of the start and the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if arguments.ray:
         import unflow.ray  # noqa: F401 (names its extra before any work is done)
     from unflow.batch import job
