@@ -186,7 +186,9 @@ def ReverseV2(x: Tensor, axis: Static) -> Tensor:
 
 @op
 def Reverse(x: Tensor, dims: Static) -> Tensor:
-    return p.reverse(x, np.flatnonzero(dims))
+    if x.ndim and dims.shape != (x.ndim,):
+        raise Error(f"dims must have the shape [{x.ndim}], not {list(dims.shape)}")
+    return p.reverse(x, np.flatnonzero(dims)) if x.ndim else x
 
 
 @op

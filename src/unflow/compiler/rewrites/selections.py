@@ -6,6 +6,7 @@ encoder. Where all users of a value want the same part of it, the layers before 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -70,6 +71,8 @@ def _narrowed_operands(apply: Apply, selection: Selection) -> list[int] | None:
     """Which operands to take the selection of, to compute it of the result. None where that does not work."""
     primitive, result = apply.primitive, apply.outputs[0]
     axes = [1] if isinstance(selection, Step) else range(1, result.ndim - 1)
+    if isinstance(selection, Step) and same(result.shape[1], 1):  # Any position would pass for the only one.
+        return None
     if isinstance(primitive, p.Elementwise):
         positions = []
         for position, x in enumerate(apply.operands):
@@ -98,6 +101,7 @@ def _narrowed_operands(apply: Apply, selection: Selection) -> list[int] | None:
         primitive is p.regroup_p
         and result.ndim > 2
         and same_shape(apply.operands[0].shape[:2], result.shape[:2])
+        and sum(type(size) is not int or not size for size in result.shape[2:]) <= 1
     ):
         return [0]
     return None
@@ -143,7 +147,8 @@ class Narrower(Retracer):
                 operands[position] = selection.take(operands[position])
         if apply.primitive is p.regroup_p:
             rest: Any = apply.outputs[0].shape[2:]
-            rest = [size if type(size) is int else -1 for size in rest]
+            known = math.prod(size for size in rest if type(size) is int)
+            rest = [size if type(size) is int else math.prod(operands[0].shape[2:]) // known for size in rest]
             return [p.reshape(operands[0], [*operands[0].shape[:2], *rest])]
         if isinstance(selection, Strides) and apply.primitive is p.conv and not positions:
             strides = tuple(a * b for a, b in zip(apply.params["strides"], selection.steps))

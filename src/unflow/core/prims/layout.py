@@ -328,6 +328,12 @@ class Concat(Primitive):
         return parts[0].dtype in ELEMENT_TYPES
 
     def onnx(self, g: Builder, /, *parts: Tensor, axis: int) -> str:
+        # The runtime skips an empty part without looking at its other sizes.
+        for at, sizes in enumerate(zip(*(part.shape for part in parts))):
+            distinct = {repr(size): part for size, part in zip(sizes, parts)}.values()
+            if at != axis and len(distinct) > 1:
+                found = g.Concat(*(g.Shape(part, start=at, end=at + 1) for part in distinct), axis=0)
+                g.fail_unless(g.Equal(found, g.ReduceMax(found)))
         return g.Concat(*parts, axis=axis)
 
 
