@@ -52,7 +52,7 @@ def control_flow(request):
     v1.enable_control_flow_v2()
 
 
-def scan_with_lengths(cell, x, lengths, states):
+def scan_with_lengths(cell, x, lengths, states, finish=tf.identity):
     """A loop as `dynamic_rnn` writes it."""
     steps = tf.shape(x)[0]
     inputs = tf.TensorArray(tf.float32, steps, element_shape=[None, 3]).unstack(x)
@@ -61,7 +61,7 @@ def scan_with_lengths(cell, x, lengths, states):
     def body(time, outputs, *states):
         following = cell(inputs.read(time), *states)
         done = time >= lengths
-        outputs = outputs.write(time, v1.where(done, tf.zeros_like(following[0]), following[0]))
+        outputs = outputs.write(time, v1.where(done, tf.zeros_like(following[0]), finish(following[0])))
         return time + 1, outputs, *(v1.where(done, old, new) for old, new in zip(states, following))
 
     empty = tf.TensorArray(tf.float32, steps, element_shape=[None, 4])
@@ -106,3 +106,19 @@ def test_nan_passes_through_a_fused_cell(control_flow):
         return scan_with_lengths(basic_lstm, tf.transpose(x, [1, 0, 2]), lengths, [first] * 2)
 
     assert compiled(build, x, np.int32([5, 5]), floats(2, 4))["lstm"] == 1
+
+
+def test_dropout_on_a_cells_output_leaves_no_loop(control_flow):
+    def build(x, lengths, first, keep):
+        def dropped(h):
+            return h / keep[0] * tf.floor(keep[0] + tf.random.uniform(tf.shape(h)))
+
+        return scan_with_lengths(stacked_grus, tf.transpose(x, [1, 0, 2]), lengths, [first] * 2, dropped)
+
+    used = compiled(build, floats(2, 5, 3), np.int32([5, 2]), floats(2, 4), np.float32([1, 1]))
+    assert (used["loop"], used["gru"], used["draw"]) == (0, 2, 1)
+
+
+def stacked_grus(x, top, bottom):
+    [bottom] = interpolating_gru(x, bottom)
+    return *interpolating_gru(bottom @ floats(4, 3), top), bottom

@@ -19,6 +19,10 @@ class Region(NamedTuple):
     inputs: list[Staged]
     outputs: list[Staged]
 
+    @property
+    def is_heavy(self) -> bool:
+        return any(apply.primitive.heavy for apply in self.applies)
+
 
 def lowers(apply: Apply) -> bool:
     if apply.blocks or apply.effect > Effect.CHECK:

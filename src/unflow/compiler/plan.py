@@ -41,7 +41,7 @@ class Options(NamedTuple):
 class Probe(Protocol):
     """Watches a plan that is written for it. Other plans hold no trace of it."""
 
-    def session(self, region: Region, threads: int, shared: Shared) -> runtime.Session: ...
+    def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session: ...
 
     def record(self, step: Apply | Region, started: float, ended: float, inputs: Any, outputs: Any) -> None:
         """After each host step and region, with its operands and results."""
@@ -56,6 +56,7 @@ class Plan:
         self.block, shared = block, shared or Shared()
         shared.share_constants(block)
         writer = _Writer(options, shared, probe)
+        writer.heavy_count = sum(apply.primitive.heavy for apply in block.walk())
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
@@ -91,6 +92,7 @@ def _verify(array: Any, value: Staged) -> None:
 class _Writer:
     def __init__(self, options: Options, shared: Shared, probe: Probe | None) -> None:
         self.options, self.shared, self.probe = options, shared, probe
+        self.heavy_count = 0
         self.lines: list[str] = []
         self.origins: list[Origin | None] = []
         self.steps: dict[Block, list[Apply | Region]] = {}
@@ -201,8 +203,9 @@ class _Body:
     def _region(self, region: Region, depth: int) -> None:
         constant, options = self.writer.constant, self.writer.options
         try:
+            alone = sum(apply.primitive.heavy for apply in region.applies) == self.writer.heavy_count
             open_session = self.writer.probe.session if self.writer.probe else runtime.Session
-            session = open_session(region, options.threads, self.writer.shared)
+            session = open_session(region, runtime.Threads(options.threads, alone), self.writer.shared)
         except Exception:
             if options.strict:
                 raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from unflow.core.values import Apply, Staged, is_typed
 from unflow.dtypes import Array, float32
 
 _FATAL_ONLY = 4
+_SPIN_MICROSECONDS = 2000  # Long enough to bridge the host steps between two calls.
 _SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # It takes several times as long as its parts.
 
 
@@ -48,13 +49,19 @@ def replay(region: Region, *arguments: Array) -> list[Array]:
     return [values[output] for output in region.outputs]
 
 
+class Threads(NamedTuple):
+    count: int
+    alone: bool
+    """Whether no other region of the plan has threads. If one has, idle ones must not spin on its cores."""
+
+
 class Session:
     """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first.
 
     With `profile`, the runtime's profiler is on, and writes to a file whose path starts so.
     """
 
-    def __init__(self, region: Region, threads: int, shared: Shared, profile: str = "") -> None:
+    def __init__(self, region: Region, threads: Threads, shared: Shared, profile: str = "") -> None:
         g = Builder()
         g.names.update((value, g.fresh()) for value in region.inputs)
         g.is_finite_with_inputs = Finiteness(region)
@@ -73,7 +80,7 @@ class Session:
         model, constants = g.model(region.inputs, self.output_names)
         used = {info.name for info in model.graph.input}
         self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
-        threads = threads if any(apply.primitive.heavy for apply in region.applies) else 1
+        threads = threads if region.is_heavy else Threads(1, alone=True)
         for node in model.graph.node if profile else ():
             node.name = node.output[0]
         message = model.SerializeToString()
@@ -91,11 +98,15 @@ class Session:
 class _Loaded:
     """The runtime's session, with the memory that it reads."""
 
-    def __init__(self, message: bytes, constants: dict[str, Array], threads: int, profile: str) -> None:
+    def __init__(self, message: bytes, constants: dict[str, Array], threads: Threads, profile: str) -> None:
         ort = import_onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # A failed run is reported by `replay`.
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads.count
+        if threads.alone:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
+        else:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, profile
         # Each constant is a file in memory, which the runtime reads in place.

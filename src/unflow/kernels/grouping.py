@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from unflow.kernels.jit import Float32s2, Int64s, OutFloat32s2, OutInt64s, kernel
+from unflow.kernels.jit import Float32s2, Int64s, Int64s2, OutFloat32s2, OutInt64s, kernel
 
 ADD, MULTIPLY, MINIMUM, MAXIMUM = range(4)
 
@@ -49,3 +49,19 @@ def number_keys(keys: Int64s, slots: OutInt64s, firsts: OutInt64s, numbers: OutI
             slots[slot] = count
         numbers[at] = slots[slot] - 1
     return count
+
+
+@kernel
+def flatten_indices(indices: Int64s2, sizes: Int64s, increasing: bool, out: OutInt64s) -> bool:
+    """Each index's flat position. Returns whether all lie within `sizes` and, if asked, rise."""
+    last = -1
+    for entry in range(len(indices)):
+        position = 0
+        for axis in range(len(sizes)):
+            if not 0 <= indices[entry, axis] < sizes[axis]:
+                return False
+            position = position * sizes[axis] + indices[entry, axis]
+        if increasing and position <= last:
+            return False
+        out[entry] = last = position
+    return True

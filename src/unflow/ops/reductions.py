@@ -8,7 +8,7 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
-from unflow.core.values import Tensor
+from unflow.core.values import Tensor, Type, is_staged
 from unflow.dtypes import Array, DType, int64, is_integer
 from unflow.errors import Error
 from unflow.ops.math import conjugate
@@ -22,9 +22,20 @@ def _axes(indices: Static, rank: int) -> tuple[int, ...]:
     return axes
 
 
+def _reduced_type(x: Tensor, indices: Tensor, *, keep_dims: bool) -> Type:
+    dropped = 0 if keep_dims else p.size_of(indices)
+    return Type(x.dtype, (None,) * (x.ndim - dropped) if isinstance(dropped, int) else None)
+
+
 def _reduction(name: str, reduce: Callable[..., Tensor]) -> None:
+    @host(_reduced_type)
+    def reduce_at_run_time(x: Array, indices: Array, *, keep_dims: bool) -> Array:
+        return reduce(x, _axes(indices, x.ndim), keep_dims)
+
     @op(name)
-    def reduction(x: Tensor, reduction_indices: Static, *, keep_dims: bool = False) -> Tensor:
+    def reduction(x: Tensor, reduction_indices: Tensor, *, keep_dims: bool = False) -> Tensor:
+        if is_staged(reduction_indices):
+            return reduce_at_run_time(x, reduction_indices, keep_dims=keep_dims)
         return reduce(x, _axes(reduction_indices, x.ndim), keep_dims)
 
 

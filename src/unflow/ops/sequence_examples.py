@@ -16,6 +16,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, boxed, int64, string
 from unflow.errors import Error
 from unflow.ops.examples import SPARSE_AND_DENSE, DTypes, check_names, key_list, paired, parse
+from unflow.ops.grouping import bounds
 from unflow.ops.registry import ShapeAttr, Static, op
 from unflow.proto import SequenceExample
 
@@ -40,9 +41,12 @@ def _padded_steps(steps: Array, splits: Array) -> Array:
 def _indices_by_example(indices: Array, splits: Array) -> tuple[Array, Array]:
     """From (step of all, position) to (example, step, position); and the most steps and positions."""
     steps, positions = indices.T
-    examples = np.searchsorted(splits, steps, side="right") - 1
-    sizes = np.array([np.diff(splits).max(initial=0), positions.max(initial=-1) + 1])
-    return np.stack([examples, steps - splits[examples], positions], axis=1), sizes
+    out = np.zeros((len(indices), 3), int64)
+    out[:, 1:] = indices
+    if len(splits) > 2:
+        out[:, 0] = examples = splits.searchsorted(steps, "right") - 1
+        out[:, 1] -= splits[examples]
+    return out, np.array([max(bounds(splits[1:] - splits[:-1])[1], 0), bounds(positions)[1] + 1])
 
 
 def _parse_lists(

@@ -166,11 +166,11 @@ def _broadcast_args(s0: Array, s1: Array) -> Array:
 @op(outputs="r0 r1")
 @host(lambda s0, s1: [Type(s0.dtype, (None,))] * 2)
 def BroadcastGradientArgs(s0: Array, s1: Array) -> tuple[Array, Array]:
-    rank = len(_broadcast_args.numpy(s0, s1))
-    if np.array_equal(s0, s1):
-        return np.zeros(0, s0.dtype), np.zeros(0, s0.dtype)
-    first, second = (np.flatnonzero(np.pad(s, (rank - len(s), 0), constant_values=1) == 1) for s in (s0, s1))
-    return first.astype(s0.dtype), second.astype(s0.dtype)
+    shapes = s0.tolist(), s1.tolist()
+    rank = len(p.broadcast_shapes(*map(tuple, shapes)) or ())
+    padded = [[] if shapes[0] == shapes[1] else [1] * (rank - len(each)) + each for each in shapes]
+    first, second = (np.array([at for at, size in enumerate(each) if size == 1], s0.dtype) for each in padded)
+    return first, second
 
 
 @op

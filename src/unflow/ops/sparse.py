@@ -13,6 +13,7 @@ from unflow.core.sizes import Dim
 from unflow.core.values import Tensor, Type, common_size
 from unflow.dtypes import Array, bool_, int64
 from unflow.errors import Error
+from unflow.kernels.grouping import flatten_indices
 from unflow.ops.grouping import (
     as_shape,
     check_range,
@@ -80,10 +81,14 @@ def sparse_to_dense(indices: Array, shape: Array, values: Array, default: Array,
             f"indices of shape {list(indices.shape)}, values of shape {list(values.shape)} "
             f"and a default of shape {list(default.shape)} do not fit together"
         )
-    sizes = as_shape(shape)
-    positions = flat_positions(indices, sizes)
-    if validate:
-        check_increasing(indices, positions)
+    sizes, positions = as_shape(shape), np.empty(len(indices), int64)
+    plain = indices.dtype == shape.dtype == int64 and indices.shape[1:] == shape.shape
+    if not (
+        plain and flatten_indices.compiled(np.ascontiguousarray(indices), shape.ravel(), validate, positions)
+    ):
+        positions = flat_positions(indices, sizes)  # These name the fault.
+        if validate:
+            check_increasing(indices, positions)
     out = np.empty(math.prod(sizes), values.dtype)
     out[...] = default
     out[positions] = values

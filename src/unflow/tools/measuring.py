@@ -64,7 +64,7 @@ class _Clock:
     def __init__(self) -> None:
         self.steps: list[tuple[Any, float]] = []
 
-    def session(self, region: Region, threads: int, shared: Shared) -> runtime.Session:
+    def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session:
         return runtime.Session(region, threads, shared)
 
     def record(self, step: Apply | Region, started: float, ended: float, inputs: Any, outputs: Any) -> None:
@@ -77,7 +77,7 @@ class _Profiler:
         self.sessions: dict[Apply, runtime.Session] = {}
         self.outputs: dict[Apply, list[Output]] = {}
 
-    def session(self, region: Region, threads: int, shared: Shared) -> runtime.Session:
+    def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session:
         session = runtime.Session(region, threads, shared, f"{self.folder}/{len(self.sessions)}")
         self.sessions[region.applies[0]] = session
         return session

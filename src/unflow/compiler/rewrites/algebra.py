@@ -106,6 +106,16 @@ def same_twice(x: Tensor, y: Tensor) -> Tensor | None:
     return x if x is y else None
 
 
+@rewrite(p.minimum, p.maximum, named=True)
+def absorb(primitive: Primitive, x: Tensor, y: Tensor) -> Tensor | None:
+    """`min(x, max(x, z))` is x."""
+    for kept, other in either_way(x, y) if x.dtype.kind == "i" else ():
+        inner = made_by(other, p.maximum if primitive is p.minimum else p.minimum)
+        if inner and any(each is kept for each in inner.operands) and stretches_nothing(kept, other):
+            return kept
+    return None
+
+
 @rewrite(p.logical_not)
 def double_negation(x: Tensor) -> Tensor | None:
     if source := made_by(x, p.equal, p.not_equal):

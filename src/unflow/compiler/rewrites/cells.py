@@ -60,6 +60,8 @@ def _linear(x: Tensor, is_input: IsInput, depth: int = 16) -> Linear | None:
         return whole
     parts = [_linear(operand, is_input, depth - 1) for operand in source.operands]
     first, others = parts[0], source.operands[1:]
+    if not all(is_input(each) for part in parts if part for each in part.weights) and is_input(x):
+        return whole  # As the output of an earlier cell is.
     if source.primitive is p.affine and first:
         w, bias = others
         weights = {each: w if old is None else old @ w for each, old in first.weights.items()}

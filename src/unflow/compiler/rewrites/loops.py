@@ -25,7 +25,7 @@ from unflow.core.host import host
 from unflow.core.prims.fused import layer_norm
 from unflow.core.sizes import Dim, is_natural, larger, same, same_shape, smaller
 from unflow.core.tracing import Rewrites
-from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed
+from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed, producer
 from unflow.dtypes import Array, int32, int64
 from unflow.ops import lists, tensor_arrays
 
@@ -79,6 +79,20 @@ class LoopRemover(Retracer):
         return merged(p.loop(lambda *values: self.step(test, body, *merged(values)), first))
 
 
+def _is_by_rows(x: Tensor, source: Staged, depth: int = 6) -> bool:
+    """Whether `x` is `source`, or elementwise work on it, such as dropout."""
+    apply = producer(x) if depth else None
+    elementwise = apply is not None and isinstance(apply.primitive, p.Elementwise)
+    return x is source or (
+        elementwise and any(_is_by_rows(each, source, depth - 1) for each in apply.operands)
+    )  # type: ignore[union-attr]
+
+
+def _is_unseeded_draw(apply: Apply) -> bool:
+    # By name, so that models without randomness need not import those ops.
+    return apply.primitive.name == "draw" and not apply.params["sequence"].is_seeded
+
+
 def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
     """Whether a loop's value is the number of its step."""
     step = made_by(following, p.add)
@@ -102,10 +116,11 @@ class _Steps:
         }
         self.varying = set(self.test.params)
         for apply in (*self.test.applies, *self.body.applies):
-            if not self.varying.isdisjoint(apply.inputs()):
+            if not self.varying.isdisjoint(apply.inputs()) or _is_unseeded_draw(apply):
                 self.varying.update(apply.outputs)
         self.invariants: dict[Staged, Tensor] = {}
         self.sequences: dict[Staged, Tensor | None] = {}
+        self.draws: dict[Staged, Tensor] = {}
         self.last: dict[Staged, Tensor] = {}
         self.masked: dict[tuple[Mask, Staged], tuple[Tensor, Tensor]] = {}
         """For a masked cell's output: its sequence with zeros in skipped steps, and without those steps."""
@@ -160,8 +175,10 @@ class _Steps:
                 self.checks.append(
                     functools.partial(self.retracer.bind, apply, list(map(self.invariant, apply.operands)))
                 )
-            elif apply.effect and not (
-                apply.primitive is tensor_arrays.array_write and self._is_result(apply)
+            elif (
+                apply.effect
+                and not _is_unseeded_draw(apply)
+                and not (apply.primitive is tensor_arrays.array_write and self._is_result(apply))
             ):
                 raise Declined
         finishers = [self._finisher(value) for value in self.first]
@@ -205,6 +222,13 @@ class _Steps:
         if x in self.counters:
             return p.arange(self.count, x.dtype)
         apply = x.producer
+        if apply is not None and _is_unseeded_draw(apply) and not any(map(self._varies, apply.operands)):
+            shape, *bounds = map(self.invariant, apply.operands)
+            if x not in self.draws:
+                [self.draws[x]] = self.retracer.bind(
+                    apply, [p.from_sizes([self.count, *p.to_sizes(shape)]), *bounds]
+                )
+            return self.draws[x]
         if apply is None or apply.many or apply.effect is not Effect.NONE:
             return None
         primitive, operands = apply.primitive, apply.operands
@@ -245,15 +269,20 @@ class _Steps:
         """A choice, by a cell's own mask, between its output and something else."""
         for (mask, output), (zeroed, _) in self.masked.items():
             taken, other = (a, b) if mask.runs_if else (b, a)
-            if condition is not mask.condition or taken is not output:
+            if condition is not mask.condition or not self._varies(taken) or taken.ndim != 2:
                 continue
-            if is_uniformly(other, 0):
+            if taken is output and is_uniformly(other, 0):
                 return zeroed
-            if type(other) is Staged and other in self.following and self.following[other] is x:
+            if taken is output and type(other) is Staged and self.following.get(other) is x:
                 return self._held(mask, output, self.first[other])
+            # The output is right in the steps that run, and so is what is computed from it.
+            outside, self.sequences = self.sequences, self.sequences | {output: zeroed}
+            self.sequences = {value: found for value, found in self.sequences.items() if found is not None}
+            chosen = self.sequence(taken) if _is_by_rows(taken, output) else None
+            self.sequences = outside
             rest = self.sequence(other) if self._varies(other) else self.invariant(other)
-            if rest is not None and (other.ndim == 2 or not self._varies(other)):
-                return p.where(self._running(mask), zeroed, rest)
+            if chosen is not None and rest is not None and (other.ndim == 2 or not self._varies(other)):
+                return p.where(self._running(mask), chosen, rest)
         return None
 
     def _running(self, mask: Mask) -> Tensor:

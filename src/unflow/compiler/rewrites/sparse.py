@@ -23,6 +23,7 @@ from unflow.core.sizes import Dim, Size, exact_quotient, is_natural, same, same_
 from unflow.core.tracing import Primitive, current_trace
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32
+from unflow.ops.counting import bincount
 from unflow.ops.math import Bucketize
 from unflow.ops.ragged_to_dense import ragged_to_dense
 from unflow.ops.searching import search_sorted
@@ -182,6 +183,29 @@ def place_unchecked(
         return None
     p.require_at_most(found[-1], sizes[-1], "a row has {} values, and the dense shape allows {}")
     return place(indices, p.from_sizes(sizes), values, default, cuts=False)
+
+
+@rewrite(ragged_to_dense)
+def splits_back_to_rows(
+    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, kinds: tuple[str, ...]
+) -> Tensor | None:
+    """Older exports count the row ids to make splits of them."""
+    splits = made_by(parts[0], p.concat_p) if kinds == ("ROW_SPLITS",) else None
+    if (
+        splits is None
+        or len(splits.operands) != 2
+        or not same_shape(splits.operands[0].shape, (1,))
+        or not is_uniformly(splits.operands[0], 0)
+    ):
+        return None
+    sums = made_by(splits.operands[1], p.cumsum)
+    counts = made_by(sums.operands[0], bincount) if sums else None
+    if counts is None or not same(p.size_of(counts.operands[2]), 0) or counts.operands[1].ndim:
+        return None
+    rows = narrowed.operands[0] if (narrowed := made_by(counts.operands[0], p.cast)) else counts.operands[0]
+    return pad_pieces(
+        shape, values, default, counts.operands[1], rows, kinds=("FIRST_DIM_SIZE", "VALUE_ROWIDS")
+    )
 
 
 @rewrite(ragged_to_dense)

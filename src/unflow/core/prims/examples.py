@@ -206,10 +206,12 @@ def _step_types(data: Tensor, lists: Tensor, *, layout: Layout) -> list[Type]:
 @host(_step_types)
 def parse_steps(data: Array, lists: Array, *, layout: Layout, required: bool) -> list[Array]:
     """Each list's splits into steps, and the layout's one feature with the steps as its examples."""
-    name, missing = layout.features[0].key.decode(errors="replace"), lists == wire.MISSING
-    if required and missing.any():
+    name = layout.features[0].key.decode(errors="replace")
+    if required and (missing := lists == wire.MISSING).any():
         raise Error(f"feature list {name!r} of example {missing.argmax()} is required but could not be found")
-    steps, splits = np.empty(length_of(lists[~missing]).sum() // 2, int64), np.empty(len(lists) + 1, int64)
+    # A step takes at least two bytes.
+    room = len(data) if len(lists) == 1 else length_of(lists[lists != wire.MISSING]).sum()
+    steps, splits = np.empty(room // 2, int64), np.empty(len(lists) + 1, int64)
     malformed = wire.list_steps.compiled(data, lists.ravel(), steps, splits)
     if malformed >= 0:
         raise Error(f"feature list {name!r} of example {malformed} is not a valid message")

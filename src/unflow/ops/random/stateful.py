@@ -23,15 +23,15 @@ def _reserve(sequence: NodeSequence, shape: Array) -> Stream:
 
 
 @host(shaped_by, Effect.STATE)
-def _draw(shape: Array, *bounds: Array, law: Distribution, dtype: DType, sequence: NodeSequence) -> Array:
+def draw(shape: Array, *bounds: Array, law: Distribution, dtype: DType, sequence: NodeSequence) -> Array:
     return sample(law, _reserve(sequence, shape), shape, dtype, *bounds)
 
 
 def _drawing(law: Distribution) -> Callable[..., Tensor]:
-    def draw(shape: Tensor, *, dtype: DType, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
-        return _draw(shape, law=law, dtype=dtype, sequence=sequence_at(site, seed, seed2))
+    def sampling(shape: Tensor, *, dtype: DType, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
+        return draw(shape, law=law, dtype=dtype, sequence=sequence_at(site, seed, seed2))
 
-    return draw
+    return sampling
 
 
 op("RandomUniform")(_drawing(distributions.uniform))
@@ -44,12 +44,12 @@ def RandomUniformInt(
     shape: Tensor, minval: Tensor, maxval: Tensor, *, seed: int = 0, seed2: int = 0, site: Site
 ) -> Tensor:
     sequence = sequence_at(site, seed, seed2)
-    return _draw(shape, minval, maxval, law=distributions.integers, dtype=minval.dtype, sequence=sequence)
+    return draw(shape, minval, maxval, law=distributions.integers, dtype=minval.dtype, sequence=sequence)
 
 
 @op
 def NonDeterministicInts(shape: Tensor, *, dtype: DType = int64, site: Site) -> Tensor:
-    return _draw(shape, law=distributions.full_integers, dtype=dtype, sequence=sequence_at(site, 0, 0))
+    return draw(shape, law=distributions.full_integers, dtype=dtype, sequence=sequence_at(site, 0, 0))
 
 
 @op

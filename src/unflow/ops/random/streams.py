@@ -66,10 +66,11 @@ class NodeSequence(Resource):
     def __init__(self, store: Store, name: str, seed: int, seed2: int) -> None:
         super().__init__(store, name)
         self._seeds, self._used = (seed, seed2), 0
+        self.is_seeded = bool(seed or seed2)
 
     def reserve(self, blocks: int) -> Stream:
         seed, seed2 = self._seeds
-        if not (seed or seed2):
+        if not self.is_seeded:
             return Stream()
         with self.store.lock:
             start, self._used = self._used, self._used + blocks
