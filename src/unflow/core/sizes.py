@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeAlias
 
+_DEEPEST = 8
+
 
 class CannotStage(Exception):
     """An op asked for something that only run time knows. The op then runs at that time."""
@@ -21,11 +23,12 @@ class Symbol:
     value `left`), or the name of a function of the two sizes: "floordiv", "mod", "max" or "min".
     """
 
-    __slots__ = ("key", "kind", "left", "natural", "right")
+    __slots__ = ("depth", "key", "kind", "left", "natural", "right")
 
     def __init__(self, kind: str, left: Any, right: Any, *, natural: bool) -> None:
         self.kind, self.left, self.right, self.natural = kind, left, right, natural
         self.key = f"{kind}({left!r},{right!r})"
+        self.depth: int = 1 + max(_depth(left), _depth(right))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbol) and self.key == other.key
@@ -136,6 +139,17 @@ Dim: TypeAlias = int | Size
 
 def symbolic(kind: str, left: Any, right: Any, *, natural: bool) -> Size:
     return Size({(Symbol(kind, left, right, natural=natural),): 1})
+
+
+def is_unwieldy(size: Dim) -> bool:
+    """Whether it is better forgotten: a formula that each layer wraps anew can double with each."""
+    return _depth(size) > _DEEPEST
+
+
+def _depth(size: Any) -> int:
+    if type(size) is not Size:
+        return 0
+    return max(symbol.depth for symbols in size.terms for symbol in symbols)
 
 
 def same(a: Dim | None, b: Dim | None) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from unflow import dtypes
-from unflow.core.sizes import CannotStage, Dim, symbolic
+from unflow.core.sizes import CannotStage, Dim, is_unwieldy, symbolic
 from unflow.dtypes import Array, DType
 from unflow.errors import Origin
 
@@ -95,7 +95,7 @@ class Staged:
         if type.shape is not None:
             self.ndim = len(type.shape)
             self.shape = tuple(
-                symbolic("axis", self, axis, natural=True) if size is None else size
+                symbolic("axis", self, axis, natural=True) if size is None or is_unwieldy(size) else size
                 for axis, size in enumerate(type.shape)
             )
             type = Type(type.dtype, self.shape, type.element)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from unflow.kernels import intrinsics
@@ -62,16 +64,28 @@ class Kernel:
             _numba_type(numba.types, text) for name, text in annotations.items() if name != "return"
         )
         with _lock:
-            dispatcher = numba.njit(nogil=True, error_model="numpy")(self._function)
-            with contextlib.suppress(RuntimeError):  # No folder can be written to.
+            dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(self._function)
+            with contextlib.suppress(RuntimeError, AttributeError):  # No folder can be written to.
                 dispatcher.enable_caching()
+                # Numba would watch the kernel's own file alone, and not those of its subroutines.
+                index = dispatcher._cache._cache_file
+                index._source_stamp = index._source_stamp, _digest_of_kernels()
             if not _load_cached(dispatcher, signature):
                 intrinsics.register()
                 while _unregistered:
-                    numba.extending.register_jitable(error_model="numpy")(_unregistered.pop())
+                    numba.extending.register_jitable(
+                        error_model="numpy", forceinline=True, no_cfunc_wrapper=True
+                    )(_unregistered.pop())
                 _compile(dispatcher, signature)
         dispatcher.disable_compile()
         return dispatcher
+
+
+@functools.cache
+def _digest_of_kernels() -> str:
+    return hashlib.sha256(
+        b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    ).hexdigest()
 
 
 def _load_cached(dispatcher: Any, signature: Any) -> bool:
