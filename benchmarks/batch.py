@@ -24,6 +24,8 @@ BATCH_SIZES = (1024, 4096, 16384, 65536)
 ROW_GROUP = 100_000
 TRIAL_ROWS = 65536
 
+Run = collections.namedtuple("Run", "seconds cpu_seconds megabytes printed")
+
 
 def make_rows(model, path, count):
     """Skewed categorical values, one in twenty of them empty, as in a click log."""
@@ -100,7 +102,6 @@ def run_tensorflow(model, source, output, size, threads):
 
 
 def measure(*arguments):
-    """Seconds, peak memory in MB, and what it printed."""
     started = time.perf_counter()
     environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "ORT_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryFile() as errors:
@@ -111,7 +112,9 @@ def measure(*arguments):
         if status:
             errors.seek(0)
             sys.exit(errors.read().decode())
-    return time.perf_counter() - started, usage.ru_maxrss / 1024, printed
+    return Run(
+        time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, printed
+    )
 
 
 def main():
@@ -127,27 +130,30 @@ def main():
         # In other processes, because a child's peak memory starts at its parent's.
         measure(__file__, "make_rows", model, small, rows)
         measure(__file__, "repeat_rows", small, large, 10)
-        size, threads = measure(__file__, "tune_tensorflow", model, small)[2].split()
-        tf_seconds, tf_memory, tf_scoring = measure(
-            __file__, "run_tensorflow", model, small, theirs, size, threads
-        )
+        size, threads = measure(__file__, "tune_tensorflow", model, small).printed.split()
+        peer = measure(__file__, "run_tensorflow", model, small, theirs, size, threads)
         command = ("-m", "unflow", "predict", model, "-o", ours)
-        seconds, memory, _ = min(
-            measure(*command, small) for _ in range(2)
-        )  # The first may fill Numba's cache.
+        once = min(measure(*command, small) for _ in range(2))  # The first may fill Numba's cache.
         got, expected = pq.read_table(ours), pq.read_table(theirs)
         for name in expected.column_names:
             np.testing.assert_allclose(got[name], expected[name], rtol=1e-4, atol=1e-5)
-        large_seconds, large_memory, _ = measure(*command, large)
+        tenfold = measure(*command, large)
         assert pq.read_metadata(ours).num_rows == 10 * rows
-    print(f"TensorFlow {rows:>12,} rows {tf_seconds:6.1f} s {tf_memory:6.0f} MB", end="  ")
-    print(f"({float(tf_scoring):.1f} s after loading; batches of {size}, {threads} at once)")
-    print(f"unflow     {rows:>12,} rows {seconds:6.1f} s {memory:6.0f} MB  (the same scores)")
-    print(f"unflow     {10 * rows:>12,} rows {large_seconds:6.1f} s {large_memory:6.0f} MB\n")
+    for name, count, run in [
+        ("TensorFlow", rows, peer),
+        ("unflow", rows, once),
+        ("unflow", 10 * rows, tenfold),
+    ]:
+        times = f"{run.seconds:6.1f} s {run.cpu_seconds:6.1f} s of CPU"
+        print(f"{name:10} {count:>12,} rows {times} {run.megabytes:6.0f} MB")
+    print(
+        f"TensorFlow took {float(peer.printed):.1f} s after loading, in batches of {size}, {threads} at once."
+    )
+    print("The scores agree.\n")
     for what, figure, target in [
-        ("time, as a share of TensorFlow's", seconds / tf_seconds, 1 / 3),
-        ("time for ten times the rows", large_seconds / seconds, 10),
-        ("memory for ten times the rows", large_memory / memory, 1.1),
+        ("time, as a share of TensorFlow's", once.seconds / peer.seconds, 1 / 3),
+        ("time for ten times the rows", tenfold.seconds / once.seconds, 10),
+        ("memory for ten times the rows", tenfold.megabytes / once.megabytes, 1.1),
     ]:
         print(f"{what:34}{figure:6.2f}   target {target:5.2f}   {'met' if figure <= target else 'MISSED'}")
 
