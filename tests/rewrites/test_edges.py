@@ -23,3 +23,12 @@ def test_an_empty_part_must_still_fit_the_others():
 
 def test_reverse_needs_a_flag_for_each_axis():
     check(lambda x, dims: tf.raw_ops.Reverse(tensor=x, dims=dims), floats(2, 3), [True], fails=True)
+
+
+def test_sizes_that_each_layer_builds_on_stay_small():
+    def build(x):
+        for layer in range(60):
+            x = tf.pad(x, [[0, -tf.shape(x)[0] % (layer % 3 + 2)]])
+        return x
+
+    check(build, floats(5), shapes=[[None]])
