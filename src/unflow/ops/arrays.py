@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unflow.core import prims as p
-from unflow.core.sizes import Dim, Size, is_natural, same
+from unflow.core.sizes import Dim, Size, at_most, is_natural, same, smaller
 from unflow.core.values import Tensor
 from unflow.dtypes import Array, int64
 from unflow.errors import Error
@@ -67,6 +67,8 @@ def Unpack(x: Tensor, *, num: int, axis: int = 0) -> list[Tensor]:
 
 @op
 def Split(axis: Static, x: Tensor, *, num_split: int) -> list[Tensor]:
+    if axis.ndim:
+        raise Error(f"the axis must be a scalar, not of shape {list(axis.shape)}")
     axis = p.canonical_axis(axis, x.ndim)
     size = x.shape[axis]
     p.require_same(size % num_split, 0, f"{num_split} parts do not divide the axis: {{}} is left, not {{}}")
@@ -264,6 +266,10 @@ def Gather(params: Tensor, indices: Tensor) -> Tensor:
 
 @op
 def GatherNd(params: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Tensor:
+    # An empty axis that is indexed fails by itself.
+    if indices.ndim and not at_most(1, row := math.prod(params.shape[int(indices.shape[-1]) :])):
+        wanted = smaller(math.prod(indices.shape[:-1]), 1)
+        p.require_at_most(wanted, row, "params must hold at least {} element, and holds {}")
     if bad_indices_policy != "IGNORE":
         return p.gather_nd(params, indices)
     depth = int(indices.shape[-1])
@@ -276,8 +282,8 @@ def GatherNd(params: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -
 @op
 def OneHot(indices: Tensor, depth: Tensor, on_value: Tensor, off_value: Tensor, *, axis: int = -1) -> Tensor:
     # An index outside [0, depth), -1 included, selects nothing.
-    if on_value.ndim or off_value.ndim or axis < -1:
-        raise Error("on_value and off_value must be scalars, and the axis at least -1")
+    if depth.ndim or on_value.ndim or off_value.ndim or axis < -1:
+        raise Error("depth, on_value and off_value must be scalars, and the axis at least -1")
     p.require_at_most(0, p.to_size(depth), "the depth must be at least {}, not {}")
     hot = p.equal(p.expand_dims(p.cast(indices, int64), -1), p.arange(p.to_size(depth)))
     return p.moveaxis(p.where(hot, on_value, off_value), -1, axis)

@@ -79,6 +79,8 @@ def _cumulative_logsumexp(x: Array, *, axis: int) -> Array:
 def _scan(name: str, accumulate: Callable[..., Tensor], identity: float) -> None:
     @op(name)
     def scan(x: Tensor, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+        if np.ndim(axis):
+            raise Error(f"the axis must be a scalar, not of shape {list(axis.shape)}")
         axis = p.canonical_axis(axis, x.ndim)
         x = p.reverse(x, axis) if reverse else x
         if exclusive:

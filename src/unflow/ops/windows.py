@@ -150,6 +150,8 @@ def DepthwiseConv2dNative(
     data_format: str = "NHWC",
     dilations: Ints = (1, 1, 1, 1),
 ) -> Tensor:
+    if len(set(spatial(strides, data_format, 4))) > 1:
+        raise Error(f"the strides {list(strides)} must be equal for rows and columns")
     *window, channels, multiplier = map(int, w.shape)
     shape, axis = list(x.shape), 1 if is_channels_first(data_format) else -1
     p.require_same(shape[axis], channels, "the input has {} channels, and the filter {}")
@@ -272,9 +274,12 @@ def _pool(
 ) -> Tensor:
     if x.ndim != len(ksize):
         raise Error(f"the input must have rank {len(ksize)}, not the shape {list(x.shape)}")
-    if not mean and not is_channels_first(data_format) and ksize[-1] > 1:
+    if not mean and not is_channels_first(data_format) and ksize[-1] > 1 and x.ndim == 4:
         return _max_over_depth(x, ksize, strides)
     window, steps = spatial(ksize, data_format, x.ndim), spatial(strides, data_format, x.ndim)
+    widths = _explicit(explicit, data_format) if padding == "EXPLICIT" else ()
+    if any(width >= window[at // 2] for at, width in enumerate(widths)):
+        raise Error(f"the paddings {list(widths)} must be smaller than the window {list(window)}")
 
     def pool(x: Tensor) -> Tensor:
         pairs = padding_pairs(
