@@ -25,7 +25,8 @@ def main():
 
     def bar(y, thickness, speed, colour):
         print(
-            f'<rect x="{LEFT}" y="{y}" width="{WIDTH * speed / most:.1f}" height="{thickness}" fill="{colour}"/>'
+            f'<rect x="{LEFT}" y="{y}" width="{WIDTH * speed / most:.1f}" height="{thickness}" '
+            f'fill="{colour}"/>'
         )
 
     size = f'width="{LEFT + WIDTH + 50}" height="{height}"'

@@ -10,9 +10,10 @@ families: dict[str, list[str]] = collections.defaultdict(list, {"control": list(
 for name, op in all_ops().items():
     families[op.module.removeprefix("unflow.ops.")].append(name)
 
+total = sum(map(len, families.values()))
 print(f"""# Ops
 
-unflow runs {sum(map(len, families.values()))} TensorFlow ops. A model that needs another is refused with the list of what is
+unflow runs {total} TensorFlow ops. A model that needs another is refused with the list of what is
 missing, and you can [supply the op yourself](custom-ops.md). [Compatibility](compatibility.md) lists
 where answers differ from TensorFlow's.
 

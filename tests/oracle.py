@@ -62,7 +62,7 @@ def load_graph(graph, mode="rewritten"):
 
 
 def check(build, *inputs, shapes=None, modes=MODES, fails=None):
-    """`build` takes a placeholder for each input and returns tensors. unflow must answer, or raise, as TensorFlow does.
+    """`build` takes a placeholder for each input. unflow must answer, or raise, as TensorFlow does.
 
     The placeholders have unknown sizes and, in a second round, known ones, unless `shapes` gives
     their shapes. `fails=True` also demands that TensorFlow raises, and `False` that it does not;

@@ -96,7 +96,7 @@ class Replica:
         catalog = Catalog(settings)
         lifecycle = Lifecycle(settings, catalog, self._scratch)
         lifecycle.start()
-        self._application = front_ends._application(Core(catalog, server._LocalControl(lifecycle)))
+        self._application = front_ends.application(Core(catalog, server.LocalControl(lifecycle)))
 
     def __serve_build_asgi_app__(self) -> Any:
         async def below_prefix(scope: dict[str, Any], receive: Any, send: Any) -> None:

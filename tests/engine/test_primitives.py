@@ -26,7 +26,8 @@ EVERY = {
     if isinstance(each, Primitive)
 }
 ELEMENTWISE = {each.name: each for each in EVERY if type(each) is p.Elementwise and each.onnx_dtypes}
-BINARY = "add subtract multiply divide power maximum minimum equal not_equal less less_equal logical_and logical_or"
+BINARY = "add subtract multiply divide power maximum minimum equal not_equal less less_equal"
+BINARY += " logical_and logical_or"
 PARAMS = {
     "leaky_relu": {"alpha": 0.3},
     "clip": {"low": -1.0, "high": 2.0},
@@ -191,8 +192,9 @@ def test_checks_fail_in_the_runtime():
 
 
 def test_no_primitive_with_an_onnx_rule_is_left_out():
-    named = "cast where floor_divide floor_mod truncate_divide arg_extremum cumsum softmax check size_check sizes iota"
-    named += " reshape regroup transpose broadcast slice reverse concat pad gather gather_nd resize"  # resize: test_resizing
+    named = "cast where floor_divide floor_mod truncate_divide arg_extremum cumsum softmax check size_check"
+    named += " sizes iota reshape regroup transpose broadcast slice reverse concat pad gather gather_nd"
+    named += " resize"  # In test_resizing.
     lowered = {each for each in EVERY - set(LAYERS) if type(each).onnx is not Primitive.onnx}
     rest = {
         each.name for each in lowered if type(each) is not p.Elementwise and not isinstance(each, p.Reduction)

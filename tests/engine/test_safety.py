@@ -86,7 +86,8 @@ def test_a_name_does_not_become_code(tmp_path):
         ('node { name: "y" op: "Identity" }', "node 'y'"),
         ('node { name: "y" op: "Switch" input: "x" }', "node 'y'"),
         (
-            'node { name: "y" op: "PartitionedCall" input: "x" attr { key: "f" value { func { name: "f" } } } }',
+            'node { name: "y" op: "PartitionedCall" input: "x" '
+            'attr { key: "f" value { func { name: "f" } } } }',
             "function 'f'",
         ),
     ],
@@ -133,7 +134,10 @@ def test_a_dense_model_imports_nothing_heavy_and_turns_telemetry_off_first(tmp_p
     script = """
 import os, sys, unflow
 seen = []
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "onnxruntime" and seen.append(os.environ["ORT_DISABLE_TELEMETRY"]))
+def watch(event, args):
+    if event == "import" and args[0] == "onnxruntime":
+        seen.append(os.environ["ORT_DISABLE_TELEMETRY"])
+sys.addaudithook(watch)
 print(unflow.load(sys.argv[1]).run(["y"], {"x": [[3]]})[0].item(), seen[0])
 print(*{"tensorflow", "numba", "scipy", "ml_dtypes", "onnx", "grpc", "pyarrow"} & set(sys.modules))
 """

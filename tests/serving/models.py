@@ -30,7 +30,7 @@ def exported(build):
     def export(*arguments):
         import tensorflow.compat.v1 as tf
 
-        path = _folder() / "-".join(map(str, [build.__name__, *arguments]))
+        path = _folder() / "-".join(map(str, [build.__module__, build.__name__, *arguments]))
         with tf.Graph().as_default(), tf.Session() as session:
             signatures = {
                 name: tf.saved_model.build_signature_def(

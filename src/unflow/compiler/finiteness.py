@@ -44,7 +44,7 @@ class Finiteness:
             return True
         if type(x) is not Staged:
             return bool(np.isfinite(x.sum()))
-        return self._finite.get(x.producer, False) if x.producer in self._applies else x.dtype == float32  # type: ignore[arg-type]
+        return self._finite.get(x.producer, False) if x.producer in self._applies else x.dtype == float32
 
 
 def _keeps_finite(apply: Apply) -> bool:

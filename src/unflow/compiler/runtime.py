@@ -50,7 +50,7 @@ def replay(region: Region, *arguments: Array) -> list[Array]:
 
 
 class Threads(NamedTuple):
-    count: int
+    number: int
     alone: bool
     """Whether no other region of the plan has threads. If one has, idle ones must not spin on its cores."""
 
@@ -102,7 +102,7 @@ class _Loaded:
         ort = import_onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # A failed run is reported by `replay`.
-        options.intra_op_num_threads = threads.count
+        options.intra_op_num_threads = threads.number
         if threads.alone:
             options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
         else:

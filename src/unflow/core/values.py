@@ -14,7 +14,7 @@ import numpy as np
 
 from unflow import dtypes
 from unflow.core.sizes import CannotStage, Dim, is_unwieldy, symbolic
-from unflow.dtypes import Array, DType
+from unflow.dtypes import DType
 from unflow.errors import Origin
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Staged:
         self.block, self.producer, self.index = block, producer, index
         self.serial = next(self._serials)
         self.known: tuple[Dim, ...] | None = None
-        """For a small integer tensor, its elements, flat. In an object array, their cycle would never be freed."""
+        """A small integer tensor's elements, flat. In an object array, their cycle would never be freed."""
         self.limits: tuple[int, int] | None = None
         """For integers, the least and the greatest possible, once a rewrite has asked."""
         self.uses: int | None = None

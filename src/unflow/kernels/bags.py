@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from numpy import float32, int64, sqrt, uint64
 
-from unflow.kernels.intrinsics import LANES, add_lanes, float_at
+from unflow.kernels.intrinsics import LANES, add_lanes, float_at, prefetch
 from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, kernel
 
 SUM, MEAN, SQRTN = 0, 1, 2
 BAD_ID, BAD_ROW = 1, 2
 ONE_HOT = 0
 """The address of a table that is the identity matrix."""
+AHEAD = 16
+"""How many ids ahead a row is asked for. A large table's rows are rarely in the cache."""
 
 
 @kernel
@@ -45,7 +47,12 @@ def fill_bags(
         per_row = length // count if count else 0
         row = taken = 0
         whole = width - width % LANES
+        last_ahead = length - AHEAD if shards == 1 and address != ONE_HOT else 0
         for at in range(length):
+            if at < last_ahead:
+                coming = address + ids[uint64(first_id + at + AHEAD)] * width * 4
+                prefetch(coming)
+                prefetch(coming + width * 4 - 1)
             if row_stride:
                 row = rows[uint64(first_row + at * row_stride)]
             elif taken == per_row:

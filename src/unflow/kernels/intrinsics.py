@@ -1,4 +1,4 @@
-"""Loads and stores that Numba has no words for. Each function here says in Python what its instruction does."""
+"""Loads and stores that Numba has no words for. Each function says in Python what its instruction does."""
 
 from __future__ import annotations
 
@@ -21,8 +21,12 @@ def float_at(address: Any, index: Any) -> Any:
 
 
 def add_lanes(out: Any, target: Any, address: Any, index: Any, weight: Any) -> None:
-    """Add LANES weighted floats, from `float_at(address, index)` on, to `out[target:]`. It is one instruction."""
+    """Add LANES weighted floats, from `float_at(address, index)` on, to `out[target:]`, all at once."""
     out[target : target + LANES] += [float_at(address, index + lane) * weight for lane in range(LANES)]
+
+
+def prefetch(address: Any) -> None:
+    """Ask for memory that will soon be read. It changes nothing, and any address will do."""
 
 
 @functools.cache
@@ -55,6 +59,18 @@ def register() -> None:
         builder.store(total, place, align=4)
         return context.get_dummy_value()
 
+    def fetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        to_read, into_every_cache, as_data = flag(0), flag(3), flag(1)
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind),
+            [builder.inttoptr(arguments[0], pointer), to_read, into_every_cache, as_data],
+        )
+        return context.get_dummy_value()
+
+    extending.type_callable(prefetch)(lambda context: lambda address: types.none)
+    extending.lower_builtin(prefetch, types.int64)(fetch)
     extending.type_callable(add_lanes)(lambda context: lambda out, target, address, index, weight: types.none)
     extending.lower_builtin(add_lanes, types.Array, *[types.int64] * 3, types.float32)(add_vector)
     extending.type_callable(float_at)(lambda context: lambda address, index: types.float32)

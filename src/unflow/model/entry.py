@@ -19,7 +19,7 @@ from unflow.core.sizes import Dim
 from unflow.core.tracing import Trace, eagerly
 from unflow.core.values import Block, Tensor, Type
 from unflow.dtypes import Array, DType
-from unflow.errors import DeadlineError, Error, InputError, Origin, UnsupportedError
+from unflow.errors import Error, InputError, Origin, UnsupportedError
 from unflow.graph.nodes import Port
 from unflow.model.conversion import convert
 from unflow.ops.refusals import refusal
@@ -162,7 +162,7 @@ class Entry:
             if not isinstance(error, Error):
                 log.warning("%s could not be compiled, and runs more slowly", self.what, exc_info=True)
             return self._uncompiled(uses_state=True)
-        run = plan.run
+        run: Callable[..., Sequence[Array]] = plan.run
         if not trace.uses_state and any(apply.primitive is observe for apply in trace.block.walk()):
             self._hints[assumption] = hints
             run = functools.partial(self._run_and_learn, plan, assumption)

@@ -53,7 +53,7 @@ def stacked(items: Sequence[Array | None], shape: ShapeAttr, dtype: DType) -> Ar
     return result
 
 
-def rows(x: Array) -> list[Array]:
+def rows(x: Tensor) -> list[Tensor]:
     if x.ndim == 0:
         raise Error("the tensor must have at least one axis")
     return list(unstack(x)) if type(x) is Staged else [x[index, ...] for index in range(len(x))]
@@ -64,7 +64,7 @@ stack = host(UNKNOWN)(lambda *items: np.stack(items))
 unstack = host(UNKNOWN)(rows)
 
 
-def pieces(x: Array, lengths: Array) -> list[Array]:
+def pieces(x: Tensor, lengths: Array) -> list[Tensor]:
     if x.ndim == 0 or lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() != x.shape[0]:
         raise Error(
             f"the lengths {lengths.tolist()} do not add up to the rows of a tensor of shape {list(x.shape)}"

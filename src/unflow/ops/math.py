@@ -247,7 +247,7 @@ def _drop_low_bits(x: Array, *, dtype: DType) -> Array:
     import ml_dtypes
 
     bits = x.view(f"u{x.itemsize}")
-    dropped = bits.dtype.type(ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(dtype).nmant)
+    dropped = bits.dtype.type(ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call]
     return np.where(np.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
 
 

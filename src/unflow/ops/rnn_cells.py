@@ -120,9 +120,7 @@ def _block_lstm(
         forget, b + forget_bias, b
     )
     gates = p.reshape(product, [times, batch, 4 * size])
-    outputs = unroll(
-        steps, gates, cs, h, from_h, *peepholes * use_peephole, order=order, cell_clip=cell_clip
-    )
+    outputs = unroll(steps, gates, cs, h, from_h, *peepholes * use_peephole, order=order, cell_clip=cell_clip)
     return tuple(p.cast(output, x.dtype) for output in outputs)
 
 

@@ -138,7 +138,7 @@ def LinSpace(start: Array, stop: Array, num: Array) -> Array:
         raise Error(f"the number of points must be positive, not {num}")
     if num == 1:
         return start.reshape(1)
-    points = start + np.arange(num).astype(start.dtype) * ((stop - start) / start.dtype.type(num - 1))
+    points = start + np.arange(int(num)).astype(start.dtype) * ((stop - start) / start.dtype.type(num - 1))
     points[-1] = stop
     return points
 
@@ -168,7 +168,9 @@ def _broadcast_args(s0: Array, s1: Array) -> Array:
 def BroadcastGradientArgs(s0: Array, s1: Array) -> tuple[Array, Array]:
     shapes = s0.tolist(), s1.tolist()
     rank = len(p.broadcast_shapes(*map(tuple, shapes)) or ())
-    padded = [[] if shapes[0] == shapes[1] else [1] * (rank - len(each)) + each for each in shapes]
+    padded: list[list[int]] = [
+        [] if shapes[0] == shapes[1] else [1] * (rank - len(each)) + each for each in shapes
+    ]
     first, second = (np.array([at for at, size in enumerate(each) if size == 1], s0.dtype) for each in padded)
     return first, second
 

@@ -26,10 +26,8 @@ class Ports:
     grpc_socket: str | None
 
 
-def _application(core: Core) -> Any:
-    async def application(
-        scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]
-    ) -> None:
+def application(core: Core) -> Any:
+    async def answer(scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]) -> None:
         path, request = scope["path"], web.Request(core, scope, receive)
         try:
             if path.startswith(eas.PREFIX):
@@ -46,7 +44,7 @@ def _application(core: Core) -> Any:
         await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
         await send({"type": "http.response.body", "body": body})
 
-    return application
+    return answer
 
 
 async def _other(core: Core, request: web.Request) -> web.Reply:
@@ -82,7 +80,7 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
         grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
         await grpc.start()
     if ports.http:
-        http = web.Server(_application(core), settings)
+        http = web.Server(application(core), settings)
         ports.http.listen(web.BACKLOG)
         endings.append(asyncio.create_task(http.serve([ports.http])))
     on_open()

@@ -60,7 +60,7 @@ def _reserve(settings: Settings) -> Ports:
 
 
 @dataclass(frozen=True)
-class _LocalControl:
+class LocalControl:
     lifecycle: Lifecycle
 
     def reload(self, models: tuple[ModelConfig, ...]) -> None:
@@ -75,7 +75,7 @@ def _serve_alone(settings: Settings, ports: Ports, scratch: Scratch) -> None:
     catalog = Catalog(settings)
     lifecycle = Lifecycle(settings, catalog, scratch)
     banner = _start(settings, lifecycle, catalog, ports)
-    front_ends.run(catalog, _LocalControl(lifecycle), ports, lambda: print(banner, flush=True))
+    front_ends.run(catalog, LocalControl(lifecycle), ports, lambda: print(banner, flush=True))
 
 
 def _supervise(settings: Settings, ports: Ports, scratch: Scratch) -> None:

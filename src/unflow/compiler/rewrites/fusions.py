@@ -77,7 +77,7 @@ def _mean_of(mean: Tensor) -> tuple[Tensor, int] | None:
 def _is_variance(variance: Tensor, x: Tensor, mean: Tensor, count: int) -> bool:
     """The mean square of `x` or of its deviations, less their squared mean where that is not zero."""
 
-    def averages(value: Tensor, wanted: dict[tuple[int, ...], float]) -> bool:
+    def averages(value: Tensor, wanted: dict[Any, float]) -> bool:
         found = _mean_of(value)
         return bool(found and found[1] == count and equals(polynomial(found[0], [x, mean]), wanted))
 

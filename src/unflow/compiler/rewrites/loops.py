@@ -82,10 +82,8 @@ class LoopRemover(Retracer):
 def _is_by_rows(x: Tensor, source: Staged, depth: int = 6) -> bool:
     """Whether `x` is `source`, or elementwise work on it, such as dropout."""
     apply = producer(x) if depth else None
-    elementwise = apply is not None and isinstance(apply.primitive, p.Elementwise)
-    return x is source or (
-        elementwise and any(_is_by_rows(each, source, depth - 1) for each in apply.operands)
-    )  # type: ignore[union-attr]
+    operands = apply.operands if apply and isinstance(apply.primitive, p.Elementwise) else ()
+    return x is source or any(_is_by_rows(each, source, depth - 1) for each in operands)
 
 
 def _is_unseeded_draw(apply: Apply) -> bool:

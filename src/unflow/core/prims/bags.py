@@ -20,7 +20,7 @@ NO_ROWS, NO_WEIGHTS = np.empty(0, int64), np.empty(0, float32)
 
 
 class Table:
-    """A float32 matrix, read in place from its shards. With `interleaved`, row `i` is in shard `i % count`."""
+    """A float32 matrix, read in place from its shards. If `interleaved`, row `i` is in shard `i % n`."""
 
     def __init__(self, shards: Sequence[Array], *, interleaved: bool = False) -> None:
         self.shards, self.interleaved = list(map(np.ascontiguousarray, shards)), interleaved
@@ -141,7 +141,7 @@ class Layout:
 
 
 class JoinedBags(Primitive):
-    """Several `bags` in one. Operands: the number of rows, and all ids, their lengths, indices and weights."""
+    """Several `bags` in one. Operands: the number of rows, all ids, their lengths, indices and weights."""
 
     def numpy(self, *operands: Array, layout: Layout) -> list[Array]:
         return layout.fill(*operands)
