@@ -42,6 +42,10 @@ def parse_port(text: str, *, in_function: bool = False) -> Port:
     return Port(node, None, rest)
 
 
+# The graph's structure is read from these ops' inputs, before any op checks its own.
+_INPUT_COUNTS = dict.fromkeys(["Identity", "Enter", "Exit", "NextIteration", "LoopCond"], 1) | {"Switch": 2}
+
+
 class Node:
     __slots__ = ("_bindings", "_decoded", "_raw", "controls", "inputs", "name", "op", "origin", "prepared")
 
@@ -56,6 +60,8 @@ class Node:
                 self.controls.append(text[1:])
             else:
                 self.inputs.append(parse_port(text, in_function=bindings is not None))
+        if (count := _INPUT_COUNTS.get(self.op.removeprefix("Ref"))) and count != len(self.inputs):
+            raise FileError(f"node {self.name!r} has {len(self.inputs)} inputs, and {self.op} takes {count}")
         self._raw, self._bindings = message.attr, bindings or {}
         self._decoded: dict[str, Any] = {}
         self.prepared: Any = None
