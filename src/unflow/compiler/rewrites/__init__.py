@@ -15,6 +15,7 @@ from unflow.compiler.rewrites import (  # noqa: F401
     ranges,
     sparse,
     strings,
+    windows,
 )
 from unflow.compiler.rewrites.loops import LoopRemover
 from unflow.compiler.rewrites.registry import REWRITES
