@@ -1,7 +1,8 @@
 """Near misses of the rewrites' patterns, and sizes of one or none."""
 
+import numpy as np
 import pytest
-from oracle import check, floats, tf
+from oracle import check, compiled, floats, tf
 
 
 def test_a_step_past_an_axis_of_one_is_empty():
@@ -32,3 +33,12 @@ def test_sizes_that_each_layer_builds_on_stay_small():
         return x
 
     check(build, floats(5), shapes=[[None]])
+
+
+@pytest.mark.parametrize("slope", [floats(4), np.float32(0), np.float32(np.inf)])
+def test_a_sloped_relu_is_arithmetic_where_its_slope_is_finite(slope):
+    def build(x):
+        return tf.where(x > 0, x, x * slope), tf.where(x < 0, slope * x, x), tf.where(x > 0, x * slope, x)
+
+    x = np.vstack([floats(3, 4), np.float32([[np.nan, np.inf, -np.inf, 0]])])
+    assert compiled(build, x)["where"] == (1 if np.isfinite(slope).all() else 3)
