@@ -4,10 +4,13 @@ import importlib.util
 
 from unflow.errors import UnsupportedError
 
-_MODULES = {"batch": ("pyarrow", "tqdm"), "ray": ("ray", "pyarrow", "tqdm")}
+_MODULES = {"batch": ("pyarrow",), "ray": ("ray", "pyarrow"), "scipy": ("scipy",)}
 
 
 def require(extra: str, feature: str) -> None:
     for module in _MODULES[extra]:
         if importlib.util.find_spec(module) is None:
-            raise UnsupportedError(f"{feature} needs {module}: pip install 'unflow[{extra}]'")
+            raise UnsupportedError(
+                f"{feature} needs {module}, of the extra {extra!r}. "
+                f"In unflow's folder, run: pip install '.[{extra}]'"
+            )

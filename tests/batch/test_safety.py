@@ -126,4 +126,4 @@ def test_a_terminal_shows_progress(predict):
 def test_a_missing_library_names_its_extra(module, options, extra):
     code = f"import sys; sys.modules[{module!r}] = None; import unflow.cli; unflow.cli.main()"
     result = subprocess.run([sys.executable, "-c", code, "predict", "m", "a", *options], capture_output=True)
-    assert f"pip install 'unflow[{extra}]'".encode() in result.stderr
+    assert f"pip install '.[{extra}]'".encode() in result.stderr
