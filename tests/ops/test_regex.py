@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tensorflow as tf
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from oracle import check, strings
 
 from unflow.ops.regex import class_members
+from unflow.ops.regex_programs import program_for
 
 ops = tf.raw_ops
 KERAS_PUNCTUATION = r'[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']'
@@ -64,7 +67,8 @@ def replacements(x, pattern, rewrites):
 )
 def test_replacements_agree(patterns):
     rewrites = "", "<->", r"[\0\\]", r"\2\1", r"x\qy", "x\\"
-    check(lambda x: [replacements(x, pattern, rewrites) for pattern in patterns], TEXTS, shapes=[[None]])
+    for texts in TEXTS, TEXTS[:4]:  # One invalid text sends all to RE2 itself.
+        check(lambda x: [replacements(x, pattern, rewrites) for pattern in patterns], texts, shapes=[[None]])
 
 
 @given(
@@ -95,3 +99,49 @@ def test_a_pattern_may_be_fed_and_must_be_valid(pattern):
         )
 
     check(build, TEXTS, pattern, rb"\1", fails=pattern != b"a(b+)")
+
+
+CLASSES = [*"aabb. é-K]}", r"\.", r"\d", r"\W", r"\s", r"\n", r"\pL", r"\P{Lu}", r"\x61", r"\x{20ac}", "😀"]
+CLASSES += ["[ab]", "[^a]", "[]a]", "[^]b]", r"[\]é-€]", "[[:upper:]1]", "[[a]", r"[^\p{Latin}\d]"]
+REPEATS = ["", "", "", "", "*", "+", "?", "*?", "+?", "??", "{2}", "{1,}", "{0,2}", "{1,3}?", "{0}"]
+GROUPS = ["(", "(", "(", "(?:", "(?i:", "(?s-i:", "(?U:", "(?m:"]
+ASSERTIONS = ["^", "$", r"\b", r"\A", r"\z", "(?i)", "(?m)", "(?sU)"]
+
+
+def made_up_pattern(rng, depth=0):
+    def part():
+        if rng.random() < 0.15:
+            return rng.choice(ASSERTIONS)
+        if depth < 2 and rng.random() < 0.25:
+            return f"{rng.choice(GROUPS)}{made_up_pattern(rng, depth + 1)}){rng.choice(REPEATS)}"
+        return rng.choice(CLASSES) + rng.choice(REPEATS)
+
+    return "|".join("".join(part() for _ in range(rng.randrange(4))) for _ in range(rng.choice([1, 1, 2, 3])))
+
+
+@pytest.mark.parametrize("letters", ["aaabbAB1 .\n]k-", "aaabbAÉé€1 \n\u212a😀\x80\u0800\U0010ffff\0"])
+def test_made_up_patterns_match_as_in_re2(letters):
+    rng = random.Random(letters)
+    texts = strings(["".join(rng.choices(letters, k=rng.randrange(9))).encode() for _ in range(60)])
+    patterns = [made_up_pattern(rng) for _ in range(300)]
+    assert sum(program_for(pattern.encode()) is not None for pattern in patterns) > 200
+
+    def build(x):
+        matches = [ops.StaticRegexFullMatch(input=x, pattern=pattern) for pattern in patterns]
+        return matches, [replacements(x, each, [r"<\0>", r"<\1>", r"<\2|\1>"]) for each in patterns]
+
+    check(build, texts, shapes=[[None]], modes=["rewritten"])
+
+
+@pytest.mark.parametrize("length", [100_000, 2**20 + 1])
+def test_no_pattern_backtracks_without_end(length):
+    def build(x):
+        patterns = "(a+)+b", "(a|aa)*c", "a*a*a*a*b", "((((a))))*"
+        matches = [ops.StaticRegexFullMatch(input=x, pattern=pattern) for pattern in patterns]
+        return matches, [ops.StaticRegexReplace(input=x, pattern=each, rewrite="-") for each in patterns]
+
+    check(build, strings([b"a" * length]), shapes=[[None]], modes=["rewritten"])
+
+
+def test_a_replacement_may_be_far_longer_than_its_text():
+    check(lambda x: replacements(x, "(a|)", [r"\1 grows " * 40]), strings([b"banana", b""]))

@@ -5,19 +5,24 @@ from __future__ import annotations
 import functools
 import re
 import string as ascii_sets
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
+from unflow.core.prims.strings import check_room
 from unflow.core.prims.text import replace_bytes
 from unflow.core.values import Tensor, Type, is_staged, type_of
-from unflow.dtypes import Array, bool_, boxed
+from unflow.dtypes import Array, bool_, boxed, int64, uint8
 from unflow.errors import Error
+from unflow.kernels import regex as kernels
+from unflow.kernels.spans import LARGEST_BUFFER
+from unflow.ops.regex_programs import Program, compiled, program_for
 from unflow.ops.registry import op
 from unflow.ops.strings import string_tensor
+
+Template = tuple[bytes | int, ...]
 
 _ESCAPED = rb"\\[!-/:-@\[-`{-~]"
 _MEMBER = rb"(?:%s|[^\\\[\]\-\x80-\xff])" % _ESCAPED
@@ -30,10 +35,9 @@ _NAMED_CLASSES = {
     rb"\w": (ascii_sets.ascii_letters + ascii_sets.digits + "_").encode(),
     b"[:punct:]": ascii_sets.punctuation.encode(),
 }
-_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-"""What RE2 matches as one character past ASCII. It is stricter when it steps over one."""
 _VALID_CHARACTER = re.compile(
-    rb"(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])(?:%s)" % _CHARACTER.pattern
+    rb"(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])"
+    rb"(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})"
 )
 
 
@@ -51,41 +55,32 @@ def class_members(pattern: bytes) -> bytes | None:
     return bytes(sorted(set().union(*ranges))) if all(ranges) else None
 
 
-def _simple_pattern(pattern: bytes) -> re.Pattern[bytes] | None:
-    """A literal text, a class or a run of one, for Python's engine: quicker to call, and linear on these."""
-    if re.fullmatch(rb"(?:%s){1,64}" % _LITERAL.pattern, pattern):
-        return re.compile(pattern)
-    one, repeat = (pattern[:-1], b"+") if pattern.endswith(b"+") else (pattern, b"")
-    if members := class_members(one):
-        return re.compile(b"[%s]%s" % (re.escape(members), repeat))
-    if one.startswith(b"[^") and (members := class_members(b"[" + one[2:])):
-        return re.compile(rb"(?:[^%s\x80-\xff]|%s)%s" % (re.escape(members), _CHARACTER.pattern, repeat))
-    return None
-
-
-@functools.lru_cache(128)
-def _compiled(pattern: bytes) -> Any:
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        raise Error(f"the pattern {pattern!r} is not valid: {error}") from None
-
-
 def _scalar(x: Array, name: str) -> bytes:
     if x.ndim:
         raise Error(f"the {name} must be a scalar, not of shape {list(x.shape)}")
     return x.item()
 
 
-@op
 @host(lambda x, pattern: Type(bool_, type_of(x).shape))
-def RegexFullMatch(x: Array, pattern: Array) -> Array:
-    matches = map(_compiled(_scalar(pattern, "pattern")).fullmatch, x.ravel().tolist())
+def match_by_re2(x: Array, pattern: Array) -> Array:
+    matches = map(compiled(_scalar(pattern, "pattern")).fullmatch, x.ravel().tolist())
     return np.fromiter(map(bool, matches), bool_, x.size).reshape(x.shape)
+
+
+@host(lambda data, spans: Type(bool_, type_of(spans).shape))
+def regex_match(data: Array, spans: Array, *, pattern: bytes, program: Program) -> Array:
+    out = np.empty(spans.shape, bool_)
+    for form in program.forms():
+        if kernels.match_at_start.compiled(data, spans.ravel(), *form, out.ravel()) != kernels.GAVE_UP:
+            return out
+    return match_by_re2.numpy(p.unpack.numpy(data, spans), boxed(pattern))
+
+
+@op
+def RegexFullMatch(x: Tensor, pattern: Tensor) -> Tensor:
+    if not is_staged(pattern) and (program := program_for(_scalar(pattern, "pattern"), whole=True)):
+        return regex_match(*p.pack(x), pattern=pattern.item(), program=program)
+    return match_by_re2(x, pattern)
 
 
 @op
@@ -93,8 +88,12 @@ def StaticRegexFullMatch(x: Tensor, *, pattern: bytes) -> Tensor:
     return RegexFullMatch(x, boxed(pattern))
 
 
-def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:
-    """Texts and group numbers up to the first invalid escape, and whether that is all."""
+@functools.lru_cache(128)
+def _template(pattern: bytes, rewrite: bytes, everywhere: bool) -> Template | None:
+    """Texts and group numbers up to the first invalid escape. None where RE2 gives up, unnoticed."""
+    groups = [int(digit) for digit in re.findall(rb"\\(.)", rewrite, re.DOTALL) if digit.isdigit()]
+    if max(groups, default=0) > compiled(pattern).groups:
+        return None
     parts: list[bytes | int] = []
     for piece in re.findall(rb"[^\\]+|\\.?", rewrite, re.DOTALL):
         if piece[:1] != b"\\" or piece == b"\\\\":
@@ -102,11 +101,11 @@ def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:
         elif piece[1:].isdigit():
             parts.append(int(piece[1:]))
         else:
-            return parts, False
-    return parts, True
+            return tuple(parts) if everywhere else None
+    return tuple(parts)
 
 
-def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, text: bytes) -> bytes:
+def _replace(regex: Any, parts: Template, everywhere: bool, text: bytes) -> bytes:
     """RE2's own replacement, which its Python module lacks: no empty match follows another match."""
     pieces, copied, position, last_end = [], 0, 0, -1
     while position <= len(text) and (match := regex.search(text, position)):
@@ -123,30 +122,54 @@ def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, text: bytes
     return b"".join([*pieces, text[copied:]]) if pieces else text
 
 
-@functools.lru_cache(128)
-def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
-    if b"\\" not in rewrite and (simple := _simple_pattern(pattern)):
-        return functools.partial(simple.sub, rewrite, count=0 if everywhere else 1)
-    regex, (parts, is_valid) = _compiled(pattern), _template(rewrite)
-    groups = [int(digit) for digit in re.findall(rb"\\(.)", rewrite, re.DOTALL) if digit.isdigit()]
-    if max(groups, default=0) > regex.groups or not (is_valid or everywhere):
-        return bytes  # RE2 gives up, and TensorFlow does not notice.
-    return functools.partial(_replace, regex, parts, everywhere)
-
-
 @host(like_first)
-def regex_replace(x: Array, pattern: Array, rewrite: Array, *, everywhere: bool) -> Array:
-    replace = _replacer(_scalar(pattern, "pattern"), _scalar(rewrite, "rewrite"), everywhere)
+def replace_by_re2(x: Array, pattern: Array, rewrite: Array, *, everywhere: bool) -> Array:
+    parts = _template(_scalar(pattern, "pattern"), _scalar(rewrite, "rewrite"), everywhere)
+    if parts is None:
+        return x
+    replace = functools.partial(_replace, compiled(pattern.item()), parts, everywhere)
     return string_tensor(map(replace, x.ravel().tolist()), x.shape)
+
+
+@functools.lru_cache(128)
+def _encoded(parts: Template) -> Array:
+    return np.array([item for part in parts for item in ([~part] if isinstance(part, int) else part)], int64)
+
+
+@host(lambda data, spans: [Type(uint8, (None,)), Type(int64, type_of(spans).shape)])
+def regex_replace(
+    data: Array, spans: Array, *, pattern: bytes, rewrite: bytes, everywhere: bool, program: Program
+) -> tuple[Array, Array]:
+    template = _encoded(_template(pattern, rewrite, everywhere))
+    room, out_spans = min(2 * len(data), 1024 * spans.size) + 64, np.empty(spans.shape, int64)
+    for form in program.forms():
+        while True:
+            out = np.empty(min(room, LARGEST_BUFFER), uint8)
+            needed = kernels.replace.compiled(
+                data, spans.ravel(), *form, template, everywhere, out, out_spans.ravel()
+            )
+            if needed == kernels.GAVE_UP:
+                break
+            if needed <= len(out):
+                return out[:needed], out_spans
+            check_room(room := needed)
+    texts = p.unpack.numpy(data, spans)
+    return p.pack.numpy(replace_by_re2.numpy(texts, boxed(pattern), boxed(rewrite), everywhere=everywhere))
 
 
 @op
 def RegexReplace(x: Tensor, pattern: Tensor, rewrite: Tensor, *, replace_global: bool = True) -> Tensor:
-    if replace_global and not is_staged(pattern) and not is_staged(rewrite):
-        members, template = class_members(_scalar(pattern, "pattern")), _scalar(rewrite, "rewrite")
-        if members and b"\\" not in template:
-            return p.unpack(*replace_bytes(*p.pack(x), members=members, rewrite=template))
-    return regex_replace(x, pattern, rewrite, everywhere=replace_global)
+    if not is_staged(pattern) and not is_staged(rewrite):
+        source, target = _scalar(pattern, "pattern"), _scalar(rewrite, "rewrite")
+        if replace_global and b"\\" not in target and (members := class_members(source)):
+            return p.unpack(*replace_bytes(*p.pack(x), members=members, rewrite=target))
+        parts = _template(source, target, replace_global)
+        if parts is None:
+            return x
+        if program := program_for(source, frozenset(part for part in parts if isinstance(part, int))):
+            how = {"pattern": source, "rewrite": target, "everywhere": replace_global, "program": program}
+            return p.unpack(*regex_replace(*p.pack(x), **how))
+    return replace_by_re2(x, pattern, rewrite, everywhere=replace_global)
 
 
 @op
