@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 import tf_keras as keras
 from oracle import assert_same, load_graph
+from tools.small_models import freeze, old_graph
 
 import unflow
 from unflow.cli import main
@@ -243,3 +244,10 @@ def test_a_sparse_input_is_its_three_parts(tmp_path, path):
     unflow.export_onnx(tmp_path / "model", path, shapes=shapes)
     parts = np.int64([[0, 1], [1, 2]]), np.float32([5, 6]), np.int64([2, 3])
     assert_same(opened(path)(**dict(zip(shapes, parts)))["y"], np.float32([[0, 5, 0], [0, 0, 6]]))
+
+
+def test_a_frozen_graphs_likely_outputs_are_exported(tmp_path):
+    with old_graph() as graph:
+        tf.nn.softmax(v1.placeholder(tf.float32, [None, 3], "x"), name="probs")
+    written = unflow.export_onnx(freeze(tmp_path / "graph.pb", graph), tmp_path / "out.onnx")
+    assert (list(written.inputs), list(written.outputs)) == (["x"], ["probs"])

@@ -121,6 +121,56 @@ def test_examples_images_and_sparse_inputs_are_made_up(tmp_path):
     assert found.made_up_inputs and {"ParseExampleV2", "DecodePng", "SparseToDense"} <= found.ops.keys()
 
 
+def lines_split(x):
+    return tf.reshape(v1.string_split(x, "|", skip_empty=False).values, [-1, 5])
+
+
+def steps_parsed(x):
+    lists = {"steps": tf.io.FixedLenSequenceFeature([2], tf.int64)}
+    return tf.io.parse_sequence_example(x, {"age": tf.io.FixedLenFeature([], tf.float32)}, lists)[1]["steps"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "model"),
+    [
+        (tf.string, [None], lines_split),
+        (tf.string, [None], steps_parsed),
+        (tf.string, [None], lambda x: tf.io.decode_csv(x, [[0.0], [0], [""]], ";")[1]),
+        (tf.string, None, lambda x: tf.audio.decode_wav(x)[0]),
+        (tf.float32, None, lambda x: tf.matmul(x, tf.ones([7, 3]))),
+        (tf.float32, None, lambda x: tf.nn.conv2d(x * 2, tf.ones([3, 3, 5, 2]), 1, "VALID")),
+        (tf.float32, [None, 3], lambda x: x / v1.placeholder(tf.float32, name="keep_prob")),
+    ],
+)
+def test_made_up_inputs_have_the_form_that_the_ops_need(tmp_path, dtype, shape, model):
+    with old_graph() as graph:
+        tf.identity(model(v1.placeholder(dtype, shape)), "y")
+    assert unflow.profile(freeze(tmp_path / "graph.pb", graph), outputs=["y"], batch=2, runs=1).nodes
+
+
+def test_without_a_default_signature_the_first_is_profiled(tmp_path):
+    with old_graph():
+        x = v1.placeholder(tf.float32, [None])
+        path = save_v1(tmp_path, {name: signature({"x": x}, {"y": x + 1}) for name in ("b", "a")})
+    assert unflow.profile(path, runs=1).signature == "a"
+
+
+def test_a_loop_that_made_up_inputs_never_end_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr("unflow.tools.requests._MADE_UP_SECONDS", 0.1)
+    with old_graph() as graph:
+        factor = v1.placeholder(tf.float32, [])
+        tf.identity(tf.while_loop(lambda x: x > 0.5, lambda x: x * factor, [1.0]), "y")
+    with pytest.raises(unflow.InputError, match=r"--input.*deadline"):
+        unflow.profile(freeze(tmp_path / "graph.pb", graph))
+
+
+def test_a_variable_without_a_value_is_not_blamed_on_the_inputs(tmp_path):
+    with old_graph() as graph:
+        tf.multiply(v1.placeholder(tf.float32, [None]), v1.Variable(2.0, name="w"), "y")
+    with pytest.raises(unflow.Error, match=r"^node .* not initialized"):
+        unflow.profile(freeze(tmp_path / "graph.pb", graph))
+
+
 def test_a_model_that_refuses_made_up_inputs_asks_for_real_ones(tmp_path):
     with old_graph() as graph:
         tf.reshape(v1.placeholder(tf.float32, [None]), [7], name="y")

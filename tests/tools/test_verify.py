@@ -188,3 +188,11 @@ def test_an_interpreter_without_tensorflow_is_reported(model, tmp_path):
         unflow.verify(model, python=tmp_path / "bare" / "bin" / "python")
     with pytest.raises(unflow.Error, match="cannot start the interpreter"):
         unflow.verify(model, python=tmp_path / "absent")
+
+
+def test_without_a_default_signature_each_is_verified_in_an_environment_named_by_its_folder(tmp_path):
+    with old_graph():
+        x = v1.placeholder(tf.float32, [None])
+        path = save_v1(tmp_path, {name: signature({"x": x}, {"y": x + 1}) for name in ("b", "a")})
+    found = unflow.verify(path, python=sys.prefix)
+    assert found.passed and [output.signature for output in found.outputs] == ["a", "b"]

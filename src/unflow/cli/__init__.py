@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from unflow.cli import checkpoint, export, inspect, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
+from unflow.text import shown_lines
 
 _COMMANDS: dict[str, Any] = {
     "predict": predict,
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[arguments.command].run(arguments)
     except (Error, OSError, MemoryError) as error:
-        print(f"unflow: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"unflow: {shown_lines(error) or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

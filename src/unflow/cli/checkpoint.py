@@ -10,6 +10,7 @@ from typing import Any
 
 from unflow.cli import options, reporting
 from unflow.errors import Error
+from unflow.text import counted, shown
 
 _LONGEST_VALUE = 200
 
@@ -62,7 +63,6 @@ def _list(arguments: argparse.Namespace, checkpoint: Any) -> None:
 
 def _show(arguments: argparse.Namespace, checkpoint: Any) -> None:
     from unflow.tools import checkpoints
-    from unflow.tools.text import shown
 
     entries = checkpoints.list_tensors(checkpoint, arguments.patterns)
     summaries = [checkpoints.summarize(checkpoint, entry, arguments.values) for entry in entries]
@@ -84,7 +84,6 @@ def _brief(value: object) -> str:
 
 def _check(arguments: argparse.Namespace, checkpoint: Any) -> None:
     from unflow.tools import checkpoints
-    from unflow.tools.text import counted, shown
 
     faults = checkpoints.check(checkpoint, progress=sys.stderr.isatty())
     verdict = "intact" if checkpoint.has_checksums else "read; this format has no checksums"
@@ -109,7 +108,6 @@ def _diff(arguments: argparse.Namespace, checkpoint: Any) -> None:
 
 def _convert(arguments: argparse.Namespace, checkpoint: Any) -> None:
     from unflow.tools import checkpoints
-    from unflow.tools.text import counted, shown
 
     casts = (rule.rpartition("=") for rule in arguments.cast)
     names = checkpoints.convert(

@@ -22,8 +22,8 @@ from unflow.formats.files import StrPath
 from unflow.formats.replacing import replacing
 from unflow.formats.weights import read_checkpoint
 from unflow.signatures import format_shape
+from unflow.text import counted, in_bytes, table
 from unflow.tools.comparing import Difference, Tolerance, compare_values
-from unflow.tools.text import counted, in_bytes, table
 
 __all__ = ["check", "convert", "diff", "list_tensors", "read_checkpoint", "summarize", "write_checkpoint"]
 

@@ -21,14 +21,14 @@ from unflow.errors import Error, InputError, Origin, UnsupportedError
 from unflow.formats.files import StrPath
 from unflow.formats.replacing import check_free, draft_of, durably
 from unflow.graph.nodes import Port, parse_port
-from unflow.graph.pruning import reached
 from unflow.model.api import DEFAULT_SIGNATURE, Model, load
 from unflow.model.entry import Entry
+from unflow.model.likely import likely_signature
 from unflow.ops.refusals import listed, refusal
 from unflow.proto import onnx
 from unflow.signatures import TensorSpec
+from unflow.text import in_bytes, shown, table
 from unflow.tools.export_program import Program, Sizes
-from unflow.tools.text import in_bytes, shown, table
 
 LARGEST_FILE = 2**31 - 1
 """Protobuf's limit. The weights of a larger model go in a file beside it."""
@@ -66,7 +66,7 @@ def export_onnx(
     checks: bool = True,
     overwrite: bool = False,
 ) -> Export:
-    """Write a signature as standard ONNX. For a model without signatures, `outputs` names tensors.
+    """Write a signature as standard ONNX. For a graph, `outputs` names tensors, or they are guessed.
 
     `start` names tensors that become inputs, in place of all that computes them. `shapes` gives inputs'
     sizes: numbers, None, or names that equal sizes share. Without `checks`, assertions are left out.
@@ -132,18 +132,10 @@ def _interface(
         predictor = model._predictor((signature, *outputs))
         inputs = predictor.signature.inputs
         return predictor.entry, _flat(inputs), _flat(predictor.outputs), predictor.signature.defaults
-    if not outputs:
-        raise InputError(
-            "the model has no signatures: name the tensors to compute with --output, or outputs="
-        )
-    nodes = reached(model._graph, list(map(model._port, outputs)), [])
-    names = [node.name for node in nodes if node.op in ("Placeholder", "PlaceholderV2")]
-    return (
-        model._entry("the export", [(name, model.spec(name)) for name in names], outputs, []),
-        names,
-        outputs,
-        {},
-    )
+    likely = likely_signature(model, outputs)
+    names = [name.removesuffix(":0") for name in likely.inputs]
+    outputs = outputs or [name.removesuffix(":0") for name in likely.outputs]
+    return model._entry("the export", zip(names, likely.inputs.values()), outputs, []), names, outputs, {}
 
 
 def _flat(specs: Mapping[str, TensorSpec]) -> list[str]:

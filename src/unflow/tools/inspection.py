@@ -23,11 +23,12 @@ from unflow.formats.models import open_meta_graphs
 from unflow.graph.nodes import Graph
 from unflow.graph.signature_defs import read_signatures
 from unflow.model import Model
+from unflow.model.likely import guess_signature, has_default
 from unflow.model.restoring import listed_assets
 from unflow.signatures import Signature, TensorSpec, format_shape
+from unflow.text import counted, in_bytes, shown, table
 from unflow.tools import checkpoints
-from unflow.tools.runnable import Judge, Obstacle, guess_signature
-from unflow.tools.text import counted, in_bytes, shown, table
+from unflow.tools.runnable import Judge, Obstacle
 
 _KINDS = {"saved_model": "SavedModel", "meta_graph": "Meta graph", "graph": "Graph"}
 _LARGEST_SHOWN = 10
@@ -161,7 +162,7 @@ def _signature(signature: Signature, graph: Graph, judge: Judge, model: Model | 
     def is_optional(name: str, spec: TensorSpec) -> bool:
         if signature.name:
             return name in signature.defaults
-        return graph[spec.tensor.partition(":")[0]].op == "PlaceholderWithDefault"
+        return has_default(graph, spec.tensor)
 
     def described(specs: Mapping[str, TensorSpec]) -> list[TensorReport]:
         return [

@@ -13,9 +13,9 @@ from string import Template
 from typing import Any
 
 from unflow.proto.run_metadata import RunMetadata
+from unflow.text import in_bytes, in_seconds, shown
 from unflow.tools.measuring import HOST, RUNTIME, Kernel
 from unflow.tools.profiling import Profile, Scope, new_bytes, node_name
-from unflow.tools.text import in_bytes, in_seconds, shown
 
 _DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 _LANES = {HOST: 1, RUNTIME: 2}

@@ -15,17 +15,18 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
 from unflow.signatures import format_shape
+from unflow.text import counted, in_bytes, in_seconds, shown, table
 from unflow.tools.measuring import Kernel, measure
-from unflow.tools.requests import Call, Caller, Requests, read_requests
-from unflow.tools.text import counted, in_bytes, in_seconds, shown, table
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, Requests, read_requests
 
-_WARM_UP_CALLS = 3
+_WARM_UP_CALLS = 2
 _SECONDS_TO_SPEND = 1
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000
 _SCOPE_DEPTH = 32
 _SMALLEST_SCOPE_SHOWN = 0.02
 _KERNELS_SHOWN = 3
 _BAR = 20
+_FAULTS_OF_THE_MODEL = ("UNIMPLEMENTED", "FAILED_PRECONDITION")
 
 
 @dataclass
@@ -151,14 +152,13 @@ def profile(
     if inputs is not None and request is None:
         raise InputError("the input holds no request")
     caller = Caller(open_model(path, tags), threads, signature, outputs)
-    call = caller.made_up(batch or 1) if request is None else caller.fit(request)
+    call = caller.made_up(caller.candidates[0], batch or 1) if request is None else caller.fit(request)
     try:
+        call.run()
         times = _time_calls(call, runs)
     except Error as error:
-        if request is None and not isinstance(error, UnsupportedError):
-            raise InputError(
-                f"the model refuses made-up inputs, so give real ones with --input: {error}"
-            ) from None
+        if request is None and error.code not in _FAULTS_OF_THE_MODEL:
+            raise InputError(f"{NEEDS_REAL_INPUTS}: {error}") from None
         raise
     plan = call.entry.variant_for(call.values).plan
     if plan is None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import subprocess
 import tempfile
 import time
@@ -16,9 +17,9 @@ from unflow import dtypes
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import ModelFiles
+from unflow.text import shown
 from unflow.tools import tensorflow_worker
 from unflow.tools.requests import Call, Request
-from unflow.tools.text import shown
 
 Answer = tuple[dict[str, Array], float | None]
 """The outputs by name, and the seconds that they took."""
@@ -82,7 +83,7 @@ class TensorFlow(Reference):
         try:
             with self._log.open("wb") as log:
                 self._process = subprocess.Popen(
-                    [os.path.expanduser(python), os.path.realpath(tensorflow_worker.__file__)],
+                    [_interpreter(os.path.expanduser(python)), os.path.realpath(tensorflow_worker.__file__)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -145,6 +146,12 @@ class TensorFlow(Reference):
         with contextlib.suppress(OSError), self._process:
             pass
         self._folder.cleanup()
+
+
+def _interpreter(path: str) -> str:
+    """A virtual environment stands for its Python."""
+    folders = os.pathsep.join(os.path.join(path, name) for name in ("bin", "Scripts"))
+    return (os.path.isdir(path) and shutil.which("python", path=folders)) or path
 
 
 def _encode(array: Array) -> tuple[int, tuple[int, ...], Any]:

@@ -1,5 +1,6 @@
 """The calls that `profile` and `verify` make: read from a file, or made up from a signature."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,23 +16,26 @@ from google.protobuf.message import DecodeError
 from unflow import proto
 from unflow.compiler.plan import Options
 from unflow.cpus import available_cpus
+from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.errors import Error, FileError, InputError
 from unflow.formats import ModelFiles, read_records
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import StrPath, read_range, size_of, unreadable
 from unflow.formats.weights import read_checkpoint
-from unflow.graph.nodes import Graph, parse_port
+from unflow.graph.nodes import parse_port
 from unflow.model import Model
 from unflow.model.api import DEFAULT_SIGNATURE
 from unflow.model.conversion import convert, flatten
 from unflow.model.entry import Entry
+from unflow.model.likely import likely_signature
 from unflow.serving import json_tensors
-from unflow.signatures import Signature, TensorSpec
+from unflow.signatures import Signature
 from unflow.tools.made_up import make_up
-from unflow.tools.runnable import guess_signature
 
 Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+NEEDS_REAL_INPUTS = "the model refuses made-up inputs, so give real ones with --input"
+_MADE_UP_SECONDS = 30
 _SPACE = re.compile(r"\s*")
 
 
@@ -55,6 +59,12 @@ class Call:
     entry: Entry
     values: list[Array]
     """For the entry's feeds."""
+    is_made_up: bool = False
+
+    def run(self) -> list[Array]:
+        # Values that no user would send may keep a model's loop from ending.
+        with deadline(_MADE_UP_SECONDS) if self.is_made_up else contextlib.nullcontext():
+            return self.entry(self.values)
 
     @property
     def feeds(self) -> dict[str, Array]:
@@ -81,9 +91,18 @@ class Caller:
         self._name, self._outputs = signature, [outputs] if isinstance(outputs, str) else outputs
         self._entries: dict[Any, tuple[Signature, Entry]] = {}
 
-    def made_up(self, batch: int, seed: int = 0) -> Call:
-        signature, entry = self._prepared(Request({}))
-        return Call(signature, entry, make_up(signature, entry, batch, seed))
+    @property
+    def candidates(self) -> list[str]:
+        """The signatures to make up requests for: the one named, the default, or else all."""
+        signatures = self.model.signatures
+        if self._name or not signatures or DEFAULT_SIGNATURE in signatures:
+            return [""]
+        names = [name for name, each in signatures.items() if each.outputs.keys() >= set(self._outputs)]
+        return sorted(names) or [""]
+
+    def made_up(self, name: str, batch: int, seed: int = 0) -> Call:
+        signature, entry = self._prepared(Request({}, name))
+        return Call(signature, entry, make_up(signature, entry, batch, seed), is_made_up=True)
 
     def fit(self, request: Request) -> Call:
         signature, entry = self._prepared(request)
@@ -147,20 +166,7 @@ class Caller:
     def _guessed(self, outputs: Sequence[str], fed: Sequence[str]) -> Signature:
         if self._name:
             raise InputError("the model has no signatures: name the tensors to compute as outputs")
-        graph_def = self.files.meta_graph.graph_def
-        graph = Graph(graph_def.node)
-        if unknown := [name for name in outputs if parse_port(name).node not in graph]:
-            raise InputError(f"the graph has no tensor {unknown[0]!r}")
-        guess = guess_signature(graph_def, graph, outputs)
-        if not guess.outputs:
-            raise InputError("the graph has no likely outputs: name the tensors to compute")
-        inputs: dict[str, TensorSpec] = {name: self.model.spec(name) for name in fed} or {
-            name: spec
-            for name, spec in guess.inputs.items()
-            if graph[parse_port(name).node].op != "PlaceholderWithDefault"
-        }
-        # A graph's only input may have a default too.
-        return dataclasses.replace(guess, inputs=inputs or guess.inputs)
+        return likely_signature(self.model, outputs, fed)
 
 
 def read_requests(source: Requests) -> Iterator[Request]:

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from unflow.dtypes import Array
-from unflow.errors import Error, InputError, UnsupportedError
+from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
+from unflow.text import counted, in_seconds, shown, table
 from unflow.tools.comparing import Difference, Tolerance, compare
 from unflow.tools.divergence import Divergence, find_divergence
 from unflow.tools.references import Log, Reference, Refusal, Service, TensorFlow
-from unflow.tools.requests import Call, Caller, Request, Requests, read_requests
-from unflow.tools.text import counted, in_seconds, shown, table
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, Request, Requests, read_requests
 
 _MADE_UP_BATCHES = (1, 2, 8)
 _TIMED_CALLS = 15
@@ -168,7 +168,11 @@ def _calls(
         requests = warm_up
     if requests is None:
         sizes = [batch] * len(_MADE_UP_BATCHES) if batch else _MADE_UP_BATCHES
-        made_up = ((Request({}), caller.made_up(rows, seed)) for seed, rows in enumerate(sizes))
+        made_up = (
+            (Request({}), caller.made_up(name, rows, seed))
+            for name in caller.candidates
+            for seed, rows in enumerate(sizes)
+        )
         return "requests made up from the signature", made_up
 
     def fitted(number: int, request: Request) -> tuple[Request, Call]:
@@ -197,6 +201,8 @@ class _Comparison:
             got, seconds = _timed(call)
         except UnsupportedError:
             raise
+        except DeadlineError as error:  # The reference would never answer.
+            raise InputError(f"{NEEDS_REAL_INPUTS}: {error}") from None
         except Error as error:
             ours = error
         try:
@@ -265,6 +271,6 @@ class _Comparison:
 
 def _timed(call: Call) -> tuple[dict[str, Array], float]:
     started = time.perf_counter()
-    results = call.entry(call.values)
+    results = call.run()
     seconds = time.perf_counter() - started
     return dict(zip(call.fetches, results)), seconds

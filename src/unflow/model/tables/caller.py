@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from unflow.compiler import pipeline
 from unflow.core.prims.examples import locate_lists, parse_examples
-from unflow.core.values import Type
 from unflow.dtypes import Array, float32, int64, string
 from unflow.errors import InputError, UnsupportedError
 from unflow.model.api import Model
 from unflow.model.conversion import assemble
+from unflow.model.entry import Entry
+from unflow.model.likely import likely_signature
+from unflow.model.probing import program_for
 from unflow.model.tables import examples
 from unflow.model.tables.arrow import is_text, plain, to_numpy
 from unflow.model.tables.cells import Cells, by_row, dense_shape, read_cells, require_count
 from unflow.model.tables.matching import BadRows, Want, find, listed, no_column
 from unflow.model.tables.numbers import Dialect, is_blank, refuse
 from unflow.model.tables.packed import Buffer, PackedEntry
-from unflow.signatures import TensorSpec
+from unflow.signatures import Signature, TensorSpec
 
 log = logging.getLogger("unflow")
 _DECODERS = {f"Decode{kind}" for kind in ("Image", "Jpeg", "AndCropJpeg", "Png", "Gif", "Bmp", "WebP", "Wav")}
@@ -47,10 +48,9 @@ class Prepared(NamedTuple):
 
 
 class Caller:
-    def __init__(self, model: Model, key: str | tuple[str, ...]) -> None:
-        predictor = model._predictors.get(key) or model._predictor(key)
-        self.signature, self.outputs = predictor.signature, predictor.outputs
-        self._plain_entry, self.entry = predictor.entry, PackedEntry(predictor.entry)
+    def __init__(self, signature: Signature, outputs: Mapping[str, TensorSpec], entry: Entry) -> None:
+        self.signature, self.outputs = signature, outputs
+        self._plain_entry, self.entry = entry, PackedEntry(entry)
         inputs, defaults = self.signature.inputs, self.signature.defaults
         self.inputs = [_want(name, spec, name in defaults) for name, spec in inputs.items()]
         required = [want for want in self.inputs if not want.optional] or self.inputs
@@ -63,14 +63,7 @@ class Caller:
         if self.only_string is None:
             return []
         entry = self._plain_entry
-
-        def record(block: Any) -> Any:
-            shapes = [(None,) if feed.shape is None else feed.shape for feed in entry.feeds]
-            types = [Type(feed.dtype, shape) for feed, shape in zip(entry.feeds, shapes)]
-            return entry._evaluate(*map(block.add_param, types))
-
-        with entry.store.lock:
-            block = pipeline.stage(entry.store, record, rewrite=False).block
+        block = program_for(entry, [(None,) if feed.shape is None else feed.shape for feed in entry.feeds])
         return [apply for apply in block.walk() if apply.primitive in (parse_examples, locate_lists)]
 
     @property
@@ -257,7 +250,23 @@ def caller_for(model: Model, signature: str, outputs: Iterable[str] | None) -> C
     key: Any = (
         signature if outputs is None else (signature, *([outputs] if type(outputs) is str else outputs))
     )
-    return model._callers.get(key) or model._remember(model._callers, key, Caller(model, key))
+    if known := model._callers.get(key):
+        return known
+    predictor = model._predictors.get(key) or model._predictor(key)
+    return model._remember(
+        model._callers, key, Caller(predictor.signature, predictor.outputs, predictor.entry)
+    )
+
+
+def caller_for_graph(model: Model, outputs: Iterable[str], fed: Iterable[str]) -> Caller:
+    """For a model without signatures. Columns have its tensors' names, without `:0`."""
+
+    def named(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        return {name.removesuffix(":0"): spec for name, spec in specs.items()}
+
+    likely = likely_signature(model, outputs, fed)
+    signature = Signature("", named(likely.inputs), named(likely.outputs))
+    return Caller(signature, signature.outputs, model.entry("the graph", signature.inputs, signature.outputs))
 
 
 def predict(model: Model, table: Any, signature: str, outputs: Iterable[str] | None) -> dict[str, Any]:

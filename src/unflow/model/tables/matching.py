@@ -59,7 +59,13 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:80]) for name in names[:_MOST_LISTED]) + more
 
 
-def no_column(names: Sequence[str], columns: Sequence[str], unused: Sequence[str]) -> InputError:
+class MissingColumns(InputError):
+    names: Sequence[str] = ()
+
+
+def no_column(names: Sequence[str], columns: Sequence[str], unused: Sequence[str]) -> MissingColumns:
     close = difflib.get_close_matches(names[0], unused, n=1)
     hint = f"Is {close[0]!r} meant?" if close else f"The columns are {listed(columns) or 'none'}"
-    return InputError(f"there is no column {listed(names)}. {hint}")
+    error = MissingColumns(f"there is no column {listed(names)}. {hint}")
+    error.names = names
+    return error

@@ -10,6 +10,12 @@ def shown(text: object) -> str:
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
+def shown_lines(text: object) -> str:
+    """Later lines are indented, so that none can pass for a message of its own."""
+    first, *rest = map(shown, str(text).split("\n"))
+    return "\n".join([first, *(line if line.startswith(" ") else f"  {line}" for line in rest)])
+
+
 def table(rows: Iterable[Sequence[object]], right: Container[int] = (), indent: str = "  ") -> list[str]:
     """Aligned columns. `right` has the positions of those that hold numbers."""
     cells = [list(map(shown, row)) for row in rows]
