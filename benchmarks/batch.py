@@ -132,7 +132,7 @@ def main():
         measure(__file__, "repeat_rows", small, large, 10)
         size, threads = measure(__file__, "tune_tensorflow", model, small).printed.split()
         peer = measure(__file__, "run_tensorflow", model, small, theirs, size, threads)
-        command = ("-m", "unflow", "predict", model, "-o", ours)
+        command = ("-m", "unflow", "predict", model, "--overwrite", "-o", ours)
         once = min(measure(*command, small) for _ in range(2))  # The first may fill Numba's cache.
         got, expected = pq.read_table(ours), pq.read_table(theirs)
         for name in expected.column_names:

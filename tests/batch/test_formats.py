@@ -237,3 +237,19 @@ def test_bytes_that_are_not_text_are_written_on_request(predict):
     arguments = [toolbox(), predict.file("a.csv", "text\n_wA=\n"), "--signature", "raw"]
     assert "--bytes bytes" in predict.fails(*arguments)
     assert base64.b64decode(predict(*arguments, "--bytes", "bytes")["bytes"][0]) == b"\xff\0"
+
+
+def test_a_frozen_graph_is_scored_by_its_tensors_names(predict):
+    import tensorflow as tf
+
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, 2], "x")
+        scale = tf.compat.v1.placeholder_with_default(1.0, [], "scale")
+        tf.reduce_sum(tf.multiply(x, scale, "scaled"), 1, name="total")
+    model = predict.file("graph.pb", graph.as_graph_def().SerializeToString())
+    rows, vector = predict.file("a.csv", "a,b,c\n1,2,10\n3,4,100\n"), ["--column", "x:0=a,b"]
+    assert "--column x=A,B,..." in predict.fails(model, rows)
+    assert predict(model, rows, *vector) == {"total": [3, 7]}
+    assert predict(model, rows, *vector, "--column", "scale=c", "--outputs", "scaled") == {
+        "scaled": [[10, 20], [300, 400]]
+    }

@@ -14,6 +14,7 @@ import pytest
 from batch.models import ROWS, as_csv, assert_ranked, many_rows, ranker, running_total
 
 from unflow.batch import inputs
+from unflow.cli import main
 
 COMMAND = [sys.executable, "-m", "unflow", "predict"]
 
@@ -31,7 +32,9 @@ def test_folders_and_globs_are_read_in_order_without_clutter(predict):
 
 def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(predict):
     predict.file("out.csv", "earlier")
-    predict.fails(ranker(), predict.file("a.csv", as_csv(many_rows(5000)) + "x,x,x,x,x"), "-o", "out.csv")
+    predict.fails(
+        ranker(), predict.file("a.csv", as_csv(many_rows(5000)) + "x,x,x,x,x"), "-o", "out.csv", "--overwrite"
+    )
     assert (Path("out.csv").read_text(), sorted(os.listdir())) == ("earlier", ["a.csv", "out.csv"])
 
 
@@ -43,6 +46,32 @@ def test_an_input_is_never_replaced(predict, option, target):
     os.link("data/a.csv", "hard.csv")
     assert "is also an input" in predict.fails(ranker(), "data", option, target)
     assert Path("data/a.csv").read_bytes() == as_csv().encode()
+
+
+@pytest.mark.parametrize("option", ["-o", "--rejects"])
+def test_an_existing_file_is_replaced_only_when_asked(predict, option):
+    arguments = [ranker(), predict.file("a.csv", as_csv()), option, predict.file("mine.csv", "mine")]
+    assert "mine.csv exists. Pass --overwrite" in predict.fails(*arguments)
+    assert Path("mine.csv").read_text() == "mine"
+    predict(*arguments, "--overwrite")
+    assert Path("mine.csv").read_text().startswith('"')
+
+
+def test_names_and_rejects_are_no_formulas_and_data_stays_as_it_is(predict):
+    rows = "=id,city,item,price,count\n=1+1,a,b,1,1\n=2+2,a,b,wrong,1,too many\n"
+    options = ["--keep", "=id", "--outputs", "next", "-o", "out.csv", "--rejects", "bad.csv"]
+    predict(ranker(), predict.file("a.csv", rows), *options)
+    assert Path("out.csv").read_text() == '"\'=id","next"\n"=1+1",2\n'
+    assert "\"'=2+2,a,b" in Path("bad.csv").read_text()
+
+
+def test_a_terminal_gets_no_control_character_from_cells_or_names(predict, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    file = predict.file("a.csv", "id,city,item,price,count\n\x1b[2J\x9b,a,b,1,1\n")
+    assert main(["predict", str(ranker()), file, "--keep", "id", "--output-format", "csv"]) == 0
+    assert '"\\x1b[2J\\x9b"' in predict.capsys.readouterr().out
+    said = predict.fails(ranker(), predict.file("\x1b[2J\nunflow: b.csv", "city\n"))
+    assert "\x1b" not in said and "\nunflow" not in said
 
 
 def test_a_run_in_which_every_row_fails_is_an_error(predict):

@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import os
 import pickle
+import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,7 @@ class ScoreParts:
         part, place = pickle.loads(item["work"])
         try:
             if not place.parent.is_dir():
-                raise Error(
-                    f"the node {os.uname().nodename} does not see {place.parent.parent}, which all must share"
-                )
+                raise Error(f"the node {socket.gethostname()} cannot see the shared {place.parent.parent}")
             if self._scorer is None:
                 plugins.load(self._settings.plugins)
                 self._scorer = Scorer(ray.get(self._model[0]), self._settings, threads=1)

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from tqdm import tqdm
@@ -23,7 +23,9 @@ from unflow.batch.scoring import Scored, Scorer
 from unflow.batch.settings import Settings
 from unflow.cpus import available_cpus
 from unflow.errors import FileError, InputError
+from unflow.formats.replacing import check_free, draft_of, durably
 from unflow.model import load
+from unflow.text import shown
 
 _REJECTS = pa.schema(
     {"file": pa.string(), "row": pa.int64(), "column": pa.string(), "error": pa.string(), "data": pa.string()}
@@ -37,6 +39,7 @@ class Destination:
     output_format: str | None = None
     rejects: str | None = None
     as_bytes: tuple[str, ...] = ()
+    overwrite: bool = False
 
 
 @dataclass
@@ -91,9 +94,8 @@ def run(
         if notes and (ray or len(parts) > 1):
             places = {part: notes.place_of(part) for part in parts}
             left = {part: place for part, place in places.items() if not place.exists()}
-            if 0 < len(left) < len(parts) and not ray:
-                model.compile(scorer.caller.signature.name)
-                left = places if model.stateful else left  # Later scores depend on the earlier calls.
+            if 0 < len(left) < len(parts) and not ray and scorer.changes_state:
+                left = places  # Later scores depend on the earlier calls.
             summary.resumed = len(parts) - len(left)
             bar.update(sum(part.size for part in parts if part not in left))
             if ray and left:
@@ -102,10 +104,10 @@ def run(
                 for part in cluster.score(scorer, left, ray, actors):
                     bar.update(part.size)
             for part, place in {} if ray else left.items():
-                journal.save(place, _shown(scorer, part, bar))
+                journal.save(place, _with_progress(scorer, part, bar))
             blocks = itertools.chain.from_iterable(map(journal.restore, places.values()))
         else:
-            blocks = itertools.chain.from_iterable(_shown(scorer, part, bar) for part in parts)
+            blocks = itertools.chain.from_iterable(_with_progress(scorer, part, bar) for part in parts)
         empty = results.empty_table(settings.keep, scorer.caller.outputs)
         _write(blocks, empty, destination, kind, output, folder, summary)
         if notes:
@@ -113,12 +115,12 @@ def run(
     return summary
 
 
-def _shown(scorer: Scorer, part: Part, bar: Any) -> Iterator[Scored]:
+def _with_progress(scorer: Scorer, part: Part, bar: Any) -> Iterator[Scored]:
     start, rows = bar.n, 0
     for scored in scorer.score(part):
         rows += scored.table.num_rows if scored.table else 0
         if not bar.disable:
-            bar.set_postfix_str(f"{rows:,} rows of {os.path.basename(part.names[0])}", refresh=False)
+            bar.set_postfix_str(f"{rows:,} rows of {shown(os.path.basename(part.names[0]))}", refresh=False)
             bar.update(start + int(scored.progress * part.size) - bar.n)
         yield scored
 
@@ -142,6 +144,7 @@ def _check_destination(destination: Destination, files: Sequence[str]) -> Path |
             raise FileError(f"cannot write {name}: it is not a regular file")
         if path.exists() and (path.stat().st_dev, path.stat().st_ino) in read:
             raise InputError(f"{name} is also an input, and would be replaced. Write somewhere else")
+        check_free(Path(name) if path.exists() else path, destination.overwrite)
     if not destination.output:
         with contextlib.suppress(OSError, ValueError):
             status = os.fstat(sys.stdout.fileno())
@@ -161,25 +164,26 @@ def _write(
 ) -> None:
     """The rejects land first, so that whoever sees the output finds them too."""
     with contextlib.ExitStack() as stack:
-        stream = (
-            stack.enter_context(journal.whole_or_nothing(output, folder)) if output else sys.stdout.buffer
-        )
+        stream: Any = writers.Terminal(sys.stdout.buffer) if sys.stdout.isatty() else sys.stdout.buffer
+        if output:
+            stream = stack.enter_context(_whole_or_nothing(output, folder, destination.overwrite))
         scores = stack.enter_context(contextlib.closing(writers.Writer(stream, kind, destination.as_bytes)))
         rejects, first = None, None
         if destination.rejects:
             path = Path(os.path.realpath(destination.rejects))
             is_beside = output and output.parent == path.parent
-            file = stack.enter_context(journal.whole_or_nothing(path, folder if is_beside else path.parent))
-            rejects = stack.enter_context(
-                contextlib.closing(writers.Writer(file, writers.format_of(destination.rejects)))
+            file = stack.enter_context(
+                _whole_or_nothing(path, folder if is_beside else path.parent, destination.overwrite)
             )
+            rejects_kind = writers.format_of(destination.rejects)
+            rejects = stack.enter_context(contextlib.closing(writers.Writer(file, rejects_kind)))
         for scored in blocks:
             summary.skipped += scored.skipped
             if scored.table is not None:
                 scores.write(scored.table)
                 summary.scored += scored.table.num_rows
             if rejects and scored.problems:
-                rejects.write(_as_table(scored.problems))
+                rejects.write(_as_table(scored.problems, rejects_kind))
                 summary.rejected, first = summary.rejected + len(scored.problems), first or scored.problems[0]
         if first and not summary.scored:
             raise InputError(f"every row fails. The first: {first}")
@@ -189,8 +193,21 @@ def _write(
         stream.flush()
 
 
-def _as_table(problems: Sequence[Problem]) -> pa.Table:
+@contextlib.contextmanager
+def _whole_or_nothing(path: Path, folder: Path, overwrite: bool) -> Iterator[IO[bytes]]:
+    """The draft lies in `folder`, so that one which a kill leaves goes with the journal."""
+    with draft_of(folder / path.name) as draft:
+        with durably(draft, path) as stream:
+            yield stream
+        check_free(path, overwrite)
+        draft.replace(path)
+
+
+def _as_table(problems: Sequence[Problem], kind: str) -> pa.Table:
     def printable(cell: Any) -> Any:
-        return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell or None
+        if not isinstance(cell, str):
+            return cell or None
+        text = cell.encode(errors="backslashreplace").decode()
+        return writers.no_formula(text) if kind in ("csv", "tsv") else text
 
     return pa.table([list(map(printable, cells)) for cells in zip(*problems)], schema=_REJECTS)

@@ -15,7 +15,6 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 
@@ -24,24 +23,9 @@ from unflow.batch.readers.rows import Problem
 from unflow.batch.scoring import Scored
 from unflow.batch.settings import Settings
 from unflow.errors import FileError
+from unflow.formats.replacing import replacing
 
 _DONE = ".done"
-
-
-@contextlib.contextmanager
-def whole_or_nothing(path: Path, folder: Path) -> Iterator[IO[bytes]]:
-    """Writes in `folder`, which is on the same file system, and renames when all is on the disk."""
-    partial = folder / f".{uuid.uuid4().hex}.partial"
-    try:
-        with open(partial, "xb") as stream:
-            if path.exists():
-                shutil.copymode(path, partial)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _stamps(paths: Iterable[str | Path]) -> list[object]:
@@ -89,7 +73,7 @@ class Journal:
 
 def save(place: Path, blocks: Iterable[Scored]) -> None:
     """An Arrow stream for each block, since blocks may differ in their columns' types."""
-    with whole_or_nothing(place, place.parent) as stream:
+    with replacing(place, overwrite=True) as stream:
         for scored in blocks:
             table = pa.table({}) if scored.table is None else scored.table
             table = table.replace_schema_metadata({"notes": json.dumps([scored.problems, scored.skipped])})

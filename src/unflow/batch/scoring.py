@@ -21,7 +21,7 @@ from unflow.errors import Error, InputError
 from unflow.model import Model
 from unflow.model.api import DEFAULT_SIGNATURE
 from unflow.model.tables.arrow import from_numpy, plain
-from unflow.model.tables.caller import Binding, caller_for
+from unflow.model.tables.caller import Binding, Caller, caller_for, caller_for_graph
 from unflow.model.tables.cells import Uneven
 from unflow.model.tables.matching import BadRows, find, no_column
 from unflow.model.tables.numbers import Dialect
@@ -40,20 +40,24 @@ class Scored(NamedTuple):
     """How much of its part is done."""
 
 
+def _caller(model: Model, settings: Settings) -> Caller:
+    names = list(model.signatures)
+    if not names and not settings.signature:
+        return caller_for_graph(model, settings.outputs or (), settings.renamed)
+    signature = settings.signature or (names[0] if len(names) == 1 else DEFAULT_SIGNATURE)
+    return caller_for(model, signature, settings.outputs)
+
+
 class Scorer:
     def __init__(self, model: Model, settings: Settings, threads: int) -> None:
-        names = list(model.signatures)
-        if not names:
-            raise InputError(f"{model.path} has no signature, so nothing says which columns it takes")
-        signature = settings.signature or (names[0] if len(names) == 1 else DEFAULT_SIGNATURE)
         self.model, self.settings, self.threads = model, settings, threads
-        self.caller = caller = caller_for(model, signature, settings.outputs)
+        self.caller = caller = _caller(model, settings)
         self.request = Request(settings, caller)
         known = [want.name for want in (*caller.inputs, *caller.features)]
         if unknown := [name for name in settings.renamed if name not in known]:
             raise InputError(f"--column: the model has no input {unknown[0]!r}. It takes {known}")
         if not known:
-            raise InputError(f"signature {signature!r} has no inputs")
+            raise InputError(f"{caller.entry.what} has no inputs")
         if both := [name for name in settings.keep if name in caller.outputs]:
             raise InputError(f"--keep {both[0]}: the model has an output of that name")
 
@@ -76,6 +80,10 @@ class Scorer:
         finally:
             if pool:
                 pool.shutdown(cancel_futures=True)
+
+    @property
+    def changes_state(self) -> bool:
+        return self.caller.entry.compile().uses_state
 
     @property
     def _is_stateless(self) -> bool:
@@ -111,7 +119,7 @@ class Scorer:
         if rows.are_whole and caller.only_string:
             binding = Binding({caller.only_string: [names.index(WHOLE_COLUMN)]}, False)
         else:
-            binding = caller.bind(names, self.settings.renamed)
+            binding = self.request.bind(names)
         keep = self.settings.keep
         if rows.files and FILE_COLUMN not in caller.outputs:
             keep = tuple(dict.fromkeys([FILE_COLUMN, *keep]))

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from unflow.errors import InputError
 from unflow.model.tables.arrow import from_numpy, is_list, is_text, plain, splits_of, string_parts, to_numpy
+from unflow.text import shown
 
 _BY_SUFFIX = {
     "csv": "csv",
@@ -31,6 +32,23 @@ def format_of(path: str) -> str:
     if kind := _BY_SUFFIX.get(path.lower().rpartition(".")[2]):
         return kind
     raise InputError(f"{path} must end in .csv, .tsv, .jsonl or .parquet")
+
+
+def no_formula(cell: str) -> str:
+    """For names and messages. Data is never changed, so that other programs read it as it was."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+class Terminal:
+    """Takes the place of a binary stream, and shows control characters as text."""
+
+    def __init__(self, screen: IO[bytes]) -> None:
+        self._screen, self.flush = screen, screen.flush
+
+    def write(self, data: Any) -> None:
+        lines = bytes(data).decode().split("\n")
+        text = "\n".join("\t".join(map(shown, line.split("\t"))) for line in lines)
+        self._screen.write(text.encode())
 
 
 class Writer:
@@ -58,9 +76,8 @@ class Writer:
                 include_header=is_first, delimiter="\t" if self._kind == "tsv" else ","
             )
             text = pa.BufferOutputStream()
-            pyarrow.csv.write_csv(
-                pa.table({name: _cell(each) for name, each in columns.items()}), text, options
-            )
+            cells = pa.table(list(map(_cell, columns.values())), names=list(map(no_formula, columns)))
+            pyarrow.csv.write_csv(cells, text, options)
             self._stream.write(text.getvalue())
 
     def finish(self, empty: pa.Table) -> None:

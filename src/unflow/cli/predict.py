@@ -25,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-format", choices=("csv", "tsv", "jsonl", "parquet"), help="(by the output's suffix)")
     names = {"metavar": "NAME,...", "type": options.tags, "action": "extend", "default": []}
     add("--keep", **names, help="columns to carry through, such as ids")  # type: ignore[arg-type]
-    add("--outputs", **names, help="the outputs to compute (all)")  # type: ignore[arg-type]
+    add("--outputs", **names, help="the outputs, or the tensors of a graph, to compute (all)")  # type: ignore[arg-type]
     add("--bytes", **names, help="outputs that are not text: binary in Parquet, else base64")  # type: ignore[arg-type]
     add("--rejects", metavar="FILE", help="write the rows that fail here, and score the rest")
+    add("--overwrite", action="store_true", help="replace the output and the rejects if they exist")
     add("--signature", metavar="NAME", help="(serving_default, or the only one)")
     add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
     add("-q", "--quiet", action="store_true", help="show no progress bar and no summary")
@@ -61,7 +62,7 @@ def _mapping(text: str) -> tuple[str, tuple[str, ...]]:
     name, _, columns = text.partition("=")
     if not options.tags(columns):
         raise argparse.ArgumentTypeError(f"{text!r} is not INPUT=COLUMN")
-    return name.strip(), options.tags(columns)
+    return name.strip().removesuffix(":0"), options.tags(columns)
 
 
 def _encoding(text: str) -> str:
@@ -113,7 +114,9 @@ def run(arguments: argparse.Namespace) -> None:
         missing=arguments.missing,
         list_separator=arguments.list_separator,
     )
-    destination = job.Destination(output, arguments.output_format, arguments.rejects, tuple(arguments.bytes))
+    destination = job.Destination(
+        output, arguments.output_format, arguments.rejects, tuple(arguments.bytes), arguments.overwrite
+    )
     watched = sys.stderr.isatty() and not arguments.quiet and bool(output or not sys.stdout.isatty())
     try:
         summary = job.run(

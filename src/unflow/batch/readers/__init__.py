@@ -23,6 +23,7 @@ from unflow.batch.readers.rows import Request, Rows
 from unflow.errors import Error, FileError, InputError
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import os_error, recognise
+from unflow.text import shown
 
 _HEAD_BYTES = 512
 _BY_CONTENT = {
@@ -74,7 +75,7 @@ def _read(
     if head.startswith(b"\x1f\x8b\x08") and not _is_record(head):
         head, stream = _peeked(gzip.GzipFile(fileobj=stream), name, can_seek=False)
     if not head:
-        logging.getLogger("unflow").warning("%s is empty", name)
+        logging.getLogger("unflow").warning("%s is empty", shown(name))
         return iter(())
     kind = request.settings.input_format or _format_of(name, head)
     if kind in ("parquet", "npz") and not stream.seekable():

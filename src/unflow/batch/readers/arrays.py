@@ -60,7 +60,7 @@ def read_npz(stream: IO[bytes], request: Request) -> Iterator[Rows]:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         if list(members) == ["arr_0"] and request.only_input:
             members = {request.only_input: members["arr_0"]}
-        request.caller.bind(list(members), request.settings.renamed)
+        request.bind(list(members))
         yield from _blocks(
             {key: _Stored(archive.open(name)) for key, name in members.items() if key in request}
         )

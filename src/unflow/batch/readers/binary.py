@@ -34,7 +34,7 @@ _KINDS = {"bytes_list": string, "float_list": float32, "int64_list": int64}
 def read_parquet(stream: IO[bytes], groups: range | None, request: Request) -> Iterator[Rows]:
     file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True)
     names, metadata = file.schema_arrow.names, file.metadata
-    request.caller.bind(names, request.settings.renamed)
+    request.bind(names)
     wanted = [name for name in names if name in request]
     groups = range(metadata.num_row_groups) if groups is None else groups
     counts = [metadata.row_group(group).num_rows for group in range(groups.stop)]
@@ -65,8 +65,10 @@ def _in_blocks(items: Iterable[T], size_of: Any = len) -> Iterator[list[T]]:
 def read_media(part: Part, request: Request) -> Iterator[Rows]:
     caller, done = request.caller, 0
     if caller.only_string is None or not (request.settings.input_format or caller.decodes_media):
+        takes = ", ".join(f"{name!r} ({spec})" for name, spec in caller.signature.inputs.items())
         raise InputError(
-            f"{part.names[0]}: the model does not take encoded images or sounds: {caller.signature}"
+            f"{part.names[0]}: the model does not take encoded images or sounds, but {takes}. "
+            "Decode, resize and scale the files as in training, and save them as one .npy array"
         )
 
     def load(name: str, path: str) -> bytes | Problem:
@@ -106,7 +108,7 @@ def read_tfrecord(stream: IO[bytes], name: str, request: Request) -> Iterator[Ro
                 break
         if first == 1 and not whole:
             if keys := sorted(_held(records[0])):
-                caller.bind(sorted({*keys, *kinds}), request.settings.renamed)
+                request.bind(sorted({*keys, *kinds}))
             else:  # They are not Examples.
                 whole = caller.only_string
         first += len(records)

@@ -42,7 +42,7 @@ def read(stream: IO[bytes], name: str, request: Request, usual: str) -> Iterator
     if first is None:
         return
     layout = detect(first, request, usual)
-    request.caller.bind(layout.columns, request.settings.renamed)
+    request.bind(layout.columns)
     parser = _Parser(name, layout, request)
     pending = b""
     for block, following in itertools.pairwise(itertools.chain([first[layout.data_start :]], blocks, [b""])):

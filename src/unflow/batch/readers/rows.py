@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -12,9 +13,9 @@ import pyarrow as pa
 
 from unflow.batch.settings import Settings
 from unflow.dtypes import Array, DType
-from unflow.errors import FileError
-from unflow.model.tables.caller import Caller
-from unflow.model.tables.matching import folded
+from unflow.errors import FileError, InputError
+from unflow.model.tables.caller import Binding, Caller
+from unflow.model.tables.matching import MissingColumns, folded
 
 BLOCK_BYTES = 4 << 20
 LONGEST_ROW = 64 << 20
@@ -65,6 +66,15 @@ class Request:
             self.dtypes |= {folded(name): want.dtype for name in settings.renamed.get(want.name, [want.name])}
         required = [want.name for want in caller.inputs if not want.optional]
         self.only_input = required[0] if len(required) == 1 else None
+
+    def bind(self, columns: Sequence[str]) -> Binding:
+        try:
+            return self.caller.bind(columns, self.settings.renamed)
+        except MissingColumns as error:
+            if self.settings.renamed or len(error.names) > 1:
+                raise
+            name = shlex.quote(f"{error.names[0]}=A,B,...")
+            raise InputError(f"{error} (--column {name} reads it from others)") from None
 
     def __contains__(self, column: str) -> bool:
         return folded(column) in self.dtypes
