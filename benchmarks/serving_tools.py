@@ -14,6 +14,8 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
+import serving_requests as requests
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 SERVER_CORE, CLIENT_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -51,14 +53,15 @@ class _Listening:
 
 
 class Server(_Listening):
-    """With default settings."""
+    """With default settings, but for the flags."""
 
-    def __init__(self, **models):
+    def __init__(self, *flags, **models):
         self.port, self.grpc_port = _free_port(), _free_port()
         entries = [f'config {{ name: "{name}" base_path: "{path}" }}' for name, path in models.items()]
         with tempfile.NamedTemporaryFile("w") as config, tempfile.TemporaryFile("w+") as log:
             print("model_config_list {", *entries, "}", file=config, flush=True)
             flags = [
+                *flags,
                 f"--model_config_file={config.name}",
                 f"--port={self.grpc_port}",
                 f"--rest_api_port={self.port}",
@@ -80,6 +83,9 @@ class Server(_Listening):
             if errors := [each["status"] for each in listed if each["status"]["error_message"]]:
                 sys.exit(f"{name}: {errors}")
             time.sleep(0.05)
+
+    def cpu_seconds(self):
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # What clock_getcpuclockid gives on Linux.
 
     def megabytes(self):
         return (
@@ -125,11 +131,9 @@ class Load:
     def __init__(self, server, name, protocol, inputs, scratch):
         self._grpc, self._body, self._script = protocol == "gRPC", scratch / "body", scratch / "wrk.lua"
         self._script.write_text(_WRK_SCRIPT)
-        self._body.write_bytes(_encode(name, protocol, inputs))
-        path = f"api/predict/{name}" if protocol == "EAS" else f"v1/models/{name}:predict"
-        self._url = f"http://127.0.0.1:{server.port}/{path}"
-        if self._grpc:
-            self._url = f"http://127.0.0.1:{server.grpc_port}/tensorflow.serving.PredictionService/Predict"
+        path, body, _ = requests.predict(name, protocol, inputs)
+        self._body.write_bytes(b"\0" + len(body).to_bytes(4, "big") + body if self._grpc else body)
+        self._url = f"http://127.0.0.1:{server.grpc_port if self._grpc else server.port}{path}"
 
     def start(self, seconds, connections, pause_ms=0):
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=60", "-s", self._script]
@@ -160,25 +164,6 @@ class Load:
             sys.exit(f"requests to {self._url} failed")
         time.sleep(0.1)  # The server finishes what was on its way.
         return outcome.answered / outcome.seconds
-
-
-def _encode(name, protocol, inputs):
-    from unflow import proto
-    from unflow.proto import serving
-
-    if protocol == "REST":
-        columns = [
-            (array.astype(str) if array.dtype == object else array).tolist() for array in inputs.values()
-        ]
-        return json.dumps({"instances": [dict(zip(inputs, row)) for row in zip(*columns)]}).encode()
-    request = (
-        proto.PredictRequest() if protocol == "EAS" else serving.PredictRequest(model_spec={"name": name})
-    )
-    for key, array in inputs.items():
-        # As TensorFlow's make_tensor_proto does.
-        proto.from_array(array, request.inputs[key], typed_fields=array.size == 1)
-    body = request.SerializeToString()
-    return body if protocol == "EAS" else b"\0" + len(body).to_bytes(4, "big") + body
 
 
 class InProcess:
