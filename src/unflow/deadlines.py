@@ -13,7 +13,9 @@ expiry: ContextVar[float | None] = ContextVar("expiry", default=None)
 
 @contextlib.contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    token = expiry.set(time.monotonic() + seconds)
+    """An earlier deadline around it still holds."""
+    limit, outer = time.monotonic() + seconds, expiry.get()
+    token = expiry.set(limit if outer is None else min(limit, outer))
     try:
         yield
     finally:

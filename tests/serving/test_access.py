@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 
 import grpc
 import pytest
@@ -71,6 +72,13 @@ def test_the_token_guards_every_protocol(guarded, authorization, allowed):
     ]:
         reply = guarded.grpc(method, request, metadata=metadata)
         assert not isinstance(reply, tuple) if allowed else reply[0] == "UNAUTHENTICATED"
+
+
+def test_a_grpc_call_without_the_token_is_refused_before_its_message_is_sent(guarded):
+    done = threading.Event()
+    call = guarded.channel.stream_unary("/tensorflow.serving.PredictionService/Predict")
+    assert call.future(iter(done.wait, True), harness.PATIENCE).code().name == "UNAUTHENTICATED"
+    done.set()
 
 
 def test_health_needs_no_token_but_reload_and_reflection_do(guarded):

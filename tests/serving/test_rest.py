@@ -51,7 +51,7 @@ def test_rows_and_columns_with_several(server):
         ("uint64", "18446744073709551615", "18446744073709551615"),
         ("uint8", "[257, -1]", "[1,255]"),
         ("bool", "[[true], [false]]", "[[true],[false]]"),
-        ("string", '{"b64": "/w=="}', '{"b64": "/w=="}'),
+        ("string", '{"b64": "/w=="}', '{"b64":"/w=="}'),
         ("string", '["\\u0000\\""]', '["\\u0000\\""]'),
         ("float32", '["1.0"]', 400),
         ("float32", "[true]", 400),
@@ -202,3 +202,14 @@ def test_pipelined_and_chunked_requests_are_answered_in_order(server):
     assert [line for line in replies.splitlines() if b"outputs" in line] == [
         b'{"outputs": %d.0}' % y for y in (3, 4, 5)
     ]
+
+
+def test_many_examples_get_their_own_results_and_a_bad_one_is_named(server):
+    examples = [{"x": float(n), "n": 200 * n - 1, "s": "a" * n} for n in range(40)]
+    results = server.rest("toolbox:classify", {"signature_name": "classify", "examples": examples})[1][
+        "results"
+    ]
+    assert results == [[["low", -n], ["high", n]] for n in range(40)]
+    examples[7]["n"] = 2**63
+    reply = server.rest("toolbox:regress", {"signature_name": "regress", "examples": examples})[1]
+    assert "feature 'n' of example 7" in reply["error"]

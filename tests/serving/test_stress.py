@@ -1,8 +1,10 @@
+import contextlib
 import gzip
 import http.client
 import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
@@ -19,7 +21,7 @@ def tight(tmp_path_factory):
     file = tmp_path_factory.mktemp("tight") / "models.config"
     file.write_text(models.config(toolbox=models.toolbox(), plus=models.plus(1)))
     limits = ["--rest_api_timeout_in_ms=500", "--grpc_max_threads=2", "--max-queue=1", "--client-timeout=1"]
-    with harness.tf_serving(f"--model_config_file={file}", *limits) as running:
+    with harness.tf_serving(f"--model_config_file={file}", "--grpc_timeout_in_ms=4000", *limits) as running:
         yield running
 
 
@@ -62,8 +64,9 @@ def test_a_request_whose_client_left_is_not_run():
     with harness.tf_serving(*flags) as server:
         endless = grpc_request("m", ENDLESS, "collatz")
         call = server.channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
-        running = call.future(endless.SerializeToString(), timeout=2)
-        server.grpc("GetModelStatus", {"model_spec": {"name": "m"}})  # Follows it on the same connection.
+        running = call.future(endless.SerializeToString(), timeout=3)
+        behind = grpc_request("m", {"delta": np.float32(0)})
+        until(lambda: isinstance(server.grpc("Predict", behind, timeout=0.2), tuple))
         with server.connect() as connection:
             connection.sendall(head)
             connection.recv(100)
@@ -87,9 +90,39 @@ def test_slow_clients_are_dropped_and_idle_ones_are_not(tight):
     slow = [tight.connect() for _ in starts]
     for connection, start in zip(slow, starts):
         connection.sendall(start)
-    assert all(map(_is_dropped, slow))
+    assert _is_dropped(slow[0])
+    assert [connection.makefile("rb").read()[:12] for connection in slow[1:]] == [b"HTTP/1.1 408"] * 2
     idle.request("GET", "/healthz")
     assert idle.getresponse().status == 200
+
+
+def test_a_half_closed_client_whose_request_takes_long_is_told_why_it_gets_no_answer():
+    body = json.dumps(ENDLESS_JSON).encode()
+    with harness.serve(models.toolbox(), "--name=m") as server, server.connect() as connection:
+        connection.sendall(
+            b"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        connection.shutdown(socket.SHUT_WR)
+        assert b"closed its side" in connection.makefile("rb").read()
+
+
+def test_a_grpc_call_whose_message_never_comes_is_ended(tight):
+    done = threading.Event()
+    call = tight.channel.stream_unary("/tensorflow.serving.PredictionService/Predict")
+    stalled = call.future(iter(done.wait, True), timeout=harness.PATIENCE)
+    assert "did not arrive in time" in stalled.exception().details()
+    done.set()
+
+
+def test_clients_that_leave_with_replies_unread_leave_nothing_in_the_log(tight):
+    for size in (1, 2_000_000):
+        body = eas_request({"x": np.zeros(size, np.float32)})
+        request = b"POST /api/predict/plus HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        with tight.connect() as connection, contextlib.suppress(ConnectionError):
+            connection.sendall(request * (200 if size == 1 else 2))
+            connection.recv(1)
+    assert until(lambda: tight.offset("plus") == 1)
+    assert "ERROR" not in tight.log
 
 
 def test_a_client_that_does_not_read_its_reply_is_dropped(tight):
@@ -127,13 +160,6 @@ def test_limits_on_chunked_unpacked_and_grpc_bodies(server):
         == "RESOURCE_EXHAUSTED"
     )
     assert server.offset("plus") == 2
-
-
-def test_endless_headers_are_refused(server):
-    with server.connect() as connection, pytest.raises(ConnectionError):
-        connection.sendall(b"GET /healthz HTTP/1.1\r\nEndless: ")
-        for _ in range(2000):
-            connection.sendall(b"a" * 50_000)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

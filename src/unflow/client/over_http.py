@@ -15,7 +15,7 @@ from unflow.client import transport
 from unflow.client.transport import DEFAULT_SIGNATURE, Transport
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
-from unflow.serving import json_tensors
+from unflow.serving import json_tensors, json_writing
 from unflow.signatures import Signature, TensorSpec
 
 _CODES = {
@@ -144,7 +144,7 @@ class Rest(_Http):
         ):
             if specs and (unknown := [name for name in given if name not in specs]):
                 raise InputError(f"unknown {role} {unknown[0]!r}; the {role}s are {sorted(specs)}")
-        pairs = (b"%s:%s" % (_quoted(name), json_tensors.dump(array)) for name, array in inputs.items())
+        pairs = (b"%s:%s" % (_quoted(name), json_writing.dump(array)) for name, array in inputs.items())
         body = b'{"signature_name":%s,"inputs":{%s}}' % (_quoted(signature.name), b",".join(pairs))
         reply = self._request(f"{self._model}:predict", body)
         try:

@@ -1,4 +1,4 @@
-"""Both kinds of PredictRequest as the server reads them: with each tensor still serialized."""
+"""Requests as the server reads them: with each tensor or example still serialized."""
 
 # ruff: noqa: F403
 

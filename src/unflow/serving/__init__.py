@@ -2,10 +2,10 @@
 
 A request goes down this list:
 
-    front_ends             the event loop, with `web` (HTTP) and `access` (token, TLS)
+    front_ends             the event loop, with `connections` and `web` (HTTP) and `access` (token, TLS)
     eas, rest, grpc_api    one protocol each: its routes and its status codes
     core                   admits it, and runs it by `scheduler` and `batching`
-    calls, json_calls      decode it and encode its reply, by `proto_tensors` and `json_tensors`
+    calls, examples        what it asks of a model; `proto_*` and `json_*` decode it and encode its reply
     catalog, servable      the loaded versions, and one of them
 
 `server` starts all this. `lifecycle` gives each model a `watcher`, which loads versions from `storage`

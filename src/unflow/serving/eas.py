@@ -11,10 +11,10 @@ import cramjam
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from unflow import dtypes
+from unflow import dtypes, proto
 from unflow.errors import Error, InputError
 from unflow.proto.request_views import EasRequest
-from unflow.serving import access, calls, proto_tensors, reports, web
+from unflow.serving import access, calls, census, proto_tensors, reports, web
 from unflow.serving.catalog import NotServed
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
@@ -101,7 +101,7 @@ def parse(body: bytes, limit: int) -> EasRequest:
     plain = None
     if body.startswith(_PLAIN_STARTS) or not body:
         try:
-            plain = EasRequest.FromString(body)
+            plain = _parse_plain(body)
         except DecodeError:
             pass
         else:
@@ -110,11 +110,16 @@ def parse(body: bytes, limit: int) -> EasRequest:
     for unpacked in _unpackings(body, limit):
         if unpacked.startswith(_PLAIN_STARTS):
             with contextlib.suppress(DecodeError):
-                return EasRequest.FromString(unpacked)
+                return _parse_plain(unpacked)
     if plain is None:
         hint = "; JSON goes to /v1/models/NAME:predict" if body.lstrip().startswith(b"{") else ""
         raise InputError(f"the body is not a serialized PredictRequest, plain or compressed{hint}")
     return plain
+
+
+def _parse_plain(body: bytes) -> EasRequest:
+    census.check_message(body, proto.PredictRequest.DESCRIPTOR)
+    return EasRequest.FromString(body)
 
 
 def _unpackings(body: bytes, limit: int) -> Iterator[bytes]:

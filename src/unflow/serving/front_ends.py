@@ -3,46 +3,43 @@
 import asyncio
 import contextlib
 import signal
-import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 import uvloop
 
 from unflow.errors import Error
-from unflow.serving import eas, metrics, rest, web
+from unflow.serving import connections, eas, metrics, rest, web
 from unflow.serving.catalog import Catalog
 from unflow.serving.core import Control, Core
 from unflow.serving.logs import log
+from unflow.serving.ports import Ports, listen
 
+_CLOSE: web.Headers = ((b"connection", b"close"),)
 _PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
-
-
-@dataclass(frozen=True)
-class Ports:
-    http: socket.socket | None
-    grpc: int | None
-    grpc_socket: str | None
 
 
 def application(core: Core) -> Any:
     async def answer(scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]) -> None:
         path, request = scope["path"], web.Request(core, scope, receive)
+        handle = (
+            eas.handle
+            if path.startswith(eas.PREFIX)
+            else rest.handle
+            if path.startswith(rest.PREFIX)
+            else _other
+        )
         try:
-            if path.startswith(eas.PREFIX):
-                status, headers, body = await eas.handle(core, request)
-            elif path.startswith(rest.PREFIX):
-                status, headers, body = await rest.handle(core, request)
-            else:
-                status, headers, body = await _other(core, request)
+            status, headers, body = await handle(core, request)
+            headers += ((b"content-length", b"%d" % len(body)),)
+            if status != 200 and not request.held and request.header(b"expect"):
+                headers += _CLOSE  # The body was not asked for, so the next request would be taken for it.
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
         except asyncio.CancelledError:
-            status, headers, body = rest.STATUS["CANCELLED"], web.TEXT, b""
+            pass  # The client has left. Uvicorn would log this as a fault.
         finally:
             core.free_bytes += request.held
-        length = (b"content-length", b"%d" % len(body))
-        await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
-        await send({"type": "http.response.body", "body": body})
 
     return answer
 
@@ -80,8 +77,8 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
         grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
         await grpc.start()
     if ports.http:
-        http = web.Server(application(core), settings)
-        ports.http.listen(web.BACKLOG)
+        http = connections.Server(application(core), settings)
+        listen(ports.http, connections.BACKLOG)
         endings.append(asyncio.create_task(http.serve([ports.http])))
     on_open()
     await stop.wait()

@@ -16,17 +16,23 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
-from unflow.errors import Error, InputError
+from unflow.errors import DeadlineError, Error, InputError
 from unflow.proto import serving as pb
-from unflow.proto.request_views import ServingRequest
+from unflow.proto.request_views import ExamplesRequest, ServingRequest, TasksRequest
 from unflow.proto.schemas import POOL
-from unflow.serving import access, calls, config_files, reports, web
+from unflow.serving import access, calls, census, config_files, ports, proto_examples, reports
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
-from unflow.serving.servable import DEFAULT_SIGNATURE, Servable
+from unflow.serving.servable import Servable
 
 _SERVICES = (pb.PredictionService, pb.ModelService)
 _MAX_ERROR_BYTES = 1024
+_VIEWS = {
+    "Predict": ServingRequest,
+    "Classify": ExamplesRequest,
+    "Regress": ExamplesRequest,
+    "MultiInference": TasksRequest,
+}
 
 
 def _choice(spec: pb.ModelSpec) -> int | str | None:
@@ -49,46 +55,42 @@ class _Methods:
         servable = self._find(request.model_spec)
         return await self._core.infer(servable, "Predict", partial(calls.predict, servable, request), expiry)
 
-    async def Classify(self, request: pb.ClassificationRequest, expiry: float) -> bytes:
-        return await self._on_examples(
-            "Classify", calls.classify, pb.ClassificationResponse(), request, expiry
-        )
+    async def Classify(self, request: ExamplesRequest, expiry: float) -> bytes:
+        servable = self._find(request.model_spec)
+        decode = partial(proto_examples.classify, servable, request)
+        return await self._core.infer(servable, "Classify", decode, expiry)
 
-    async def Regress(self, request: pb.RegressionRequest, expiry: float) -> bytes:
-        return await self._on_examples("Regress", calls.regress, pb.RegressionResponse(), request, expiry)
+    async def Regress(self, request: ExamplesRequest, expiry: float) -> bytes:
+        servable = self._find(request.model_spec)
+        decode = partial(proto_examples.regress, servable, request)
+        return await self._core.infer(servable, "Regress", decode, expiry)
 
-    async def _on_examples(self, api: str, method: Any, response: Any, request: Any, expiry: float) -> bytes:
-        servable, name = self._find(request.model_spec), request.model_spec.signature_name
-        decode = partial(method, servable, name, request.input)
-        response.result.CopyFrom(await self._core.infer(servable, api, decode, expiry))
-        calls.describe(response.model_spec, servable, name or DEFAULT_SIGNATURE)
-        return response.SerializeToString()
-
-    async def MultiInference(self, request: pb.MultiInferenceRequest, expiry: float) -> bytes:
+    async def MultiInference(self, request: TasksRequest, expiry: float) -> bytes:
         if not request.tasks:
             raise InputError("the request has no tasks")
-        servable = self._find(request.tasks[0].model_spec)
-        if any(task.model_spec.name != servable.name for task in request.tasks):
-            raise InputError("all tasks must name the same model")
-        names = [task.model_spec.signature_name or DEFAULT_SIGNATURE for task in request.tasks]
-        if len(set(names)) < len(names):
-            raise InputError("two tasks name the same signature")
-        response = pb.MultiInferenceResponse()
-        for name, task in zip(names, request.tasks):
-            classifies = task.method_name == calls.CLASSIFY
-            decode = partial(calls.task, servable, task, request.input)
-            outcome = await self._core.infer(
-                servable, "Classify" if classifies else "Regress", decode, expiry
-            )
-            result = response.results.add()
-            (result.classification_result if classifies else result.regression_result).CopyFrom(outcome)
-            calls.describe(result.model_spec, servable, name)
-        return response.SerializeToString()
+        servable, names = self._find(request.tasks[0].model_spec), set()
+        for task in request.tasks:
+            if task.model_spec.name != servable.name:
+                raise InputError("all tasks must name the same model")
+            name = servable.signature(task.model_spec.signature_name).name
+            if name in names:
+                raise InputError("two tasks name the same signature")
+            names.add(name)
+        replies = []
+        servable.requests += 1  # It must not be unloaded between two tasks.
+        try:
+            for task in request.tasks:
+                api = "Classify" if task.method_name == calls.CLASSIFY else "Regress"
+                decode = partial(proto_examples.task, servable, task, request.input)
+                replies.append(await self._core.infer(servable, api, decode, expiry))
+        finally:
+            servable.requests -= 1
+        return b"".join(replies)
 
     async def GetModelMetadata(self, request: pb.GetModelMetadataRequest, _: float) -> bytes:
         if set(request.metadata_field) != {"signature_def"}:
             raise InputError("metadata_field must hold 'signature_def' and nothing else")
-        return reports.metadata(self._find(request.model_spec)).SerializeToString()
+        return reports.metadata(self._find(request.model_spec))
 
     async def GetModelStatus(self, request: pb.GetModelStatusRequest, _: float) -> bytes:
         spec = request.model_spec
@@ -113,25 +115,43 @@ def is_local(peer: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+async def _receive(context: Any, seconds: float) -> bytes:
+    try:
+        async with asyncio.timeout(seconds):
+            data = await context.read()
+    except TimeoutError:
+        raise DeadlineError("the request's message did not arrive in time") from None
+    if data is grpc.aio.EOF:
+        raise InputError("the call ended without a whole message")
+    return data
+
+
 def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], Awaitable[bytes]]) -> Any:
+    """It reads the message itself. Handed a unary handler, gRPC would take all of it before the token is
+    checked, wait for it without end, and send no status if it never comes.
+    """
     api, settings = method.name, core.settings
-    parse = (
-        ServingRequest if api == "Predict" else message_factory.GetMessageClass(method.input_type)
-    ).FromString
+    kind: Any = _VIEWS.get(api) or message_factory.GetMessageClass(method.input_type)
+    # Tensors are parsed later, and examples never.
+    parsed = method.input_type if kind is ServingRequest else kind.DESCRIPTOR
     reloads = api == "HandleReloadConfigRequest"
     local_only = reloads and not settings.token and not settings.allow_remote_reload
+    patience = max(settings.grpc_timeout, settings.client_timeout)
 
-    async def handle(data: bytes, context: Any) -> bytes:
-        started, name = monotonic(), ""
+    async def handle(_: Any, context: Any) -> bytes:
+        started, name, data = monotonic(), "", b""
         try:
-            core.hold(len(data))
             if settings.token:
                 _check_token(settings.token, context)
             if local_only and not is_local(context.peer()):
                 need = "from another machine, a reload needs a token or --allow-remote-reload"
                 raise Error(need, code="PERMISSION_DENIED")
+            data = await _receive(context, patience)
+            core.hold(len(data))
+            if len(data) > census.HARMLESS_BYTES:
+                await asyncio.to_thread(census.check_message, data, parsed)
             try:
-                request: Any = parse(data)
+                request = kind.FromString(data)
             except DecodeError:
                 raise InputError(f"the message is not a {method.input_type.name}") from None
             if api == "MultiInference":
@@ -140,7 +160,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
                 name = request.model_spec.name
             remaining = context.time_remaining()
             seconds = settings.grpc_timeout if remaining is None else min(remaining, settings.grpc_timeout)
-            reply = await run(request, started + seconds)
+            reply = await run(request, monotonic() + seconds)
         except asyncio.CancelledError:
             late = context.time_remaining() == 0
             core.count(name, api, "GRPC", started, "DEADLINE_EXCEEDED" if late else "CANCELLED")
@@ -158,7 +178,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
         context.set_details(reports.printable(message, _MAX_ERROR_BYTES))
         return b""
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 class _Descriptors:
@@ -213,7 +233,7 @@ class Server:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(settings.token), server)
-        addresses = [] if port is None else [web.address(settings.host, port)]
+        addresses = [] if port is None else [ports.address(settings.host, port)]
         for address in addresses + ([f"unix:{socket_path}"] if socket_path else []):
             try:
                 if tls := settings.grpc_tls:

@@ -1,17 +1,17 @@
-"""The bodies of TensorFlow Serving's REST requests as calls of a model."""
+"""The body of a REST predict request as a call of a model."""
 
 import contextlib
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import orjson
 
-from unflow import proto
 from unflow.errors import InputError
-from unflow.proto import serving as pb
 from unflow.serving import calls, json_numbers, json_tensors
 from unflow.serving.calls import Call
-from unflow.serving.json_tensors import Block, dump, dump_rows, float_text, is_b64
+from unflow.serving.json_tensors import Block, is_b64
+from unflow.serving.json_writing import dump, dump_rows
 from unflow.serving.proto_tensors import not_dense
 from unflow.serving.servable import Servable, Tensors
 from unflow.signatures import Signature
@@ -25,10 +25,11 @@ def _parse(body: bytes) -> Any:
         with contextlib.suppress(ValueError, RecursionError):  # The usual way says what is wrong, and where.
             if (document := json_numbers.parse(body)) is not None:
                 return document
-    return json_tensors.parse(body)
+    return json_tensors.parse_request(body)
 
 
-def _request(document: Any) -> tuple[dict[str, Any], str]:
+def checked_request(document: Any) -> tuple[dict[str, Any], str]:
+    """The request, and the name of its signature."""
     if type(document) is not dict:
         raise InputError("the body must be a JSON object")
     name = document.get("signature_name", "")
@@ -38,7 +39,7 @@ def _request(document: Any) -> tuple[dict[str, Any], str]:
 
 
 def predict(servable: Servable, body: bytes) -> Call[bytes]:
-    request, name = _request(_parse(body))
+    request, name = checked_request(_parse(body))
     signature = servable.signature(name)
     calls.check_method(servable, signature, calls.PREDICT, calls.CLASSIFY, calls.REGRESS)
     if ("instances" in request) == ("inputs" in request):
@@ -77,14 +78,21 @@ def _from_rows(instances: Any, signature: Signature) -> dict[str, Any]:
         if len(names) > 1:
             raise InputError(f"each instance must be an object with the inputs {sorted(names)}")
         return dict.fromkeys(names, instances)
-    for number, instance in enumerate(instances):
-        if type(instance) is not dict:
-            raise InputError(f"instance {number} must be an object, as the first is")
-        if instance.keys() != names:
-            raise InputError(f"instance {number}: {_mismatch(instance, signature)}")
-    if len(instances) == 1:
+    if len(instances) == 1 and instances[0].keys() == names:
         return {name: [value] for name, value in instances[0].items()}
-    return {name: list(map(itemgetter(name), instances)) for name in names}
+    if set(map(type, instances)) == {dict} and set(map(len, instances)) == {len(names)}:
+        with contextlib.suppress(KeyError):
+            rows = map(itemgetter(*names), instances)
+            values = list(chain.from_iterable(rows) if len(names) > 1 else rows)
+            return {name: values[column :: len(names)] for column, name in enumerate(names)}
+    number, odd = next(
+        (number, each)
+        for number, each in enumerate(instances)
+        if type(each) is not dict or each.keys() != names
+    )
+    if type(odd) is not dict:
+        raise InputError(f"instance {number} must be an object, as the first is")
+    raise InputError(f"instance {number}: {_mismatch(odd, signature)}")
 
 
 def _from_columns(request: dict[str, Any], signature: Signature) -> dict[str, Any]:
@@ -129,59 +137,3 @@ def _as_rows(outputs: Tensors) -> bytes:
 def _object_of(outputs: Tensors) -> bytes:
     """A template with a %s for each."""
     return b"{%s}" % b", ".join(orjson.dumps(name).replace(b"%", b"%%") + b": %s" for name in outputs)
-
-
-def classify(servable: Servable, body: bytes) -> Call[bytes]:
-    call = calls.classify(servable, *_examples(body))
-
-    def reply(outputs: Tensors) -> bytes:
-        rows = (
-            ", ".join(f"[{orjson.dumps(c.label).decode()}, {float_text(c.score)}]" for c in row.classes)
-            for row in call.reply(outputs).classifications
-        )
-        return b'{"results": [%s]}\n' % ", ".join(f"[{row}]" for row in rows).encode()
-
-    return Call(call.signature, call.inputs, call.outputs, reply)
-
-
-def regress(servable: Servable, body: bytes) -> Call[bytes]:
-    call = calls.regress(servable, *_examples(body))
-
-    def reply(outputs: Tensors) -> bytes:
-        texts = (float_text(each.value) for each in call.reply(outputs).regressions)
-        return b'{"results": [%s]}\n' % ", ".join(texts).encode()
-
-    return Call(call.signature, call.inputs, call.outputs, reply)
-
-
-def _examples(body: bytes) -> tuple[str, pb.Input]:
-    request, name = _request(json_tensors.parse(body))
-    examples = request.get("examples")
-    if type(examples) is not list or not examples:
-        raise InputError("'examples' must be a list that is not empty")
-    given = pb.Input()
-    _fill(given.example_list_with_context.context, request.get("context", {}), "the context")
-    for number, example in enumerate(examples):
-        _fill(given.example_list_with_context.examples.add(), example, f"example {number}")
-    return name, given
-
-
-def _fill(example: proto.Example, features: Any, where: str) -> None:
-    """A feature's type is that of its JSON: 2 is an integer and 2.0 a float."""
-    if type(features) is not dict:
-        raise InputError(f"{where} must be an object")
-    for name, value in features.items():
-        values = value if type(value) is list else [value]
-        kinds = set(map(type, values))
-        try:
-            feature = example.features.feature[name]
-            if kinds == {float}:
-                feature.float_list.value.extend(values)
-            elif kinds and kinds <= {int, bool}:
-                feature.int64_list.value.extend(map(int, values))
-            elif kinds and kinds <= {str, dict}:
-                feature.bytes_list.value.extend(map(json_tensors.to_bytes, values))
-            elif kinds:
-                raise InputError("its values must be all integers, all floats or all strings, in a flat list")
-        except (InputError, ValueError) as error:
-            raise InputError(f"feature {name!r} of {where}: {error}") from None

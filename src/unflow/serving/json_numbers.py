@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unflow.kernels.jit import Bytes, OutFloat64s, OutInt64s, OutInt64s2, kernel, subroutine
+from unflow.serving import census
 from unflow.serving.json_tensors import Block
 
 _MIN_BYTES = 512
@@ -37,7 +38,9 @@ def parse(body: bytes) -> Any:
     decoder = json.JSONDecoder(
         object_hook=lambda found: blocks[found[_MARKER]] if _MARKER in found else found
     )
-    return decoder.raw_decode(b"".join([*rest, body[position:]]).decode().lstrip())[0]
+    text = b"".join([*rest, body[position:]])
+    census.check_json(text)
+    return decoder.raw_decode(text.decode().lstrip())[0]
 
 
 @subroutine

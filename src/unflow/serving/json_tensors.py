@@ -1,12 +1,11 @@
-"""Arrays to and from JSON, by the rules of TensorFlow Serving's REST API."""
+"""Arrays from JSON, by the rules of TensorFlow Serving's REST API."""
 
-import base64
-import functools
+import binascii
 import json
-import math
-import struct
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,10 @@ import orjson
 from unflow import dtypes
 from unflow.dtypes import Array, DType
 from unflow.errors import InputError
+from unflow.serving import census
 
 MAX_RANK = 32
-_FEW = 512
-_FLOAT32 = struct.Struct("f")
-_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_from_base64 = partial(binascii.a2b_base64, strict_mode=True)
 _KINDS = {
     type(None): "null",
     bool: "true or false",
@@ -39,7 +37,12 @@ class Block:
     text: memoryview
 
     def tolist(self) -> list[Any]:
-        return parse(bytes(self.text))
+        return parse_request(bytes(self.text))
+
+
+def parse_request(body: bytes) -> Any:
+    census.check_json(body)
+    return parse(body)
 
 
 def parse(body: bytes) -> Any:
@@ -67,7 +70,7 @@ def to_bytes(value: Any) -> bytes:
             return value.encode(errors="surrogateescape")  # Gives back bytes that were not UTF-8.
         if is_b64(value):
             text = value["b64"]
-            return base64.b64decode(text if "=" in text else text + "=" * (-len(text) % 4), validate=True)
+            return _from_base64(text if "=" in text else text + "=" * (-len(text) % 4))
     except ValueError:
         raise InputError(f"not valid {'Unicode' if type(value) is str else 'base64'}") from None
     raise InputError('an object among its values must be {"b64": "..."}')
@@ -97,7 +100,7 @@ def to_array(value: Any, dtype: DType) -> Array:
 def _stack(blocks: list[Block], dtype: DType) -> Array | None:
     if len({block.values.shape for block in blocks}) > 1:
         return None
-    if dtype == dtypes.float32:
+    if dtypes.is_float(dtype) and dtype.itemsize <= 4:
         return np.array([block.values for block in blocks], dtype)
     if dtype.kind not in "iuf" or not all(block.whole for block in blocks):
         return None
@@ -133,7 +136,7 @@ def _convert(items: list[Any], kinds: set[type], dtype: DType) -> Array:
         raise InputError(f"it takes {dtypes.name_of(dtype)}, but has {wrong}")
     try:
         if kind == "O":
-            return np.array(_encode_all(items, kinds), dtype)
+            return np.fromiter(all_to_bytes(items, kinds), dtype, len(items))
         if kind in "iu":
             return np.array(items, _literal_type(dtype)).astype(dtype, copy=False)
         return np.array(items, dtype) if kind != "V" else np.array(items, float).astype(dtype)
@@ -141,86 +144,12 @@ def _convert(items: list[Any], kinds: set[type], dtype: DType) -> Array:
         raise InputError(f"a number is out of range for {dtype}") from None
 
 
-def _encode_all(items: list[Any], kinds: set[type]) -> list[bytes]:
-    if dict not in kinds:
-        try:
+def all_to_bytes(items: list[Any], kinds: set[type]) -> list[bytes]:
+    try:
+        if dict not in kinds:
             return list(map(str.encode, items))
-        except UnicodeEncodeError:
-            pass
+        if str not in kinds and set(map(len, items)) == {1}:
+            return list(map(_from_base64, map(itemgetter("b64"), items)))
+    except (ValueError, TypeError, KeyError):
+        pass  # One by one takes more spellings, and says what is wrong.
     return list(map(to_bytes, items))
-
-
-def dump(array: Array, as_b64: bool = False) -> bytes:
-    kind, size = array.dtype.kind, array.size
-    if size > _FEW and (kind in "biu" or _is_plain(array)):
-        return orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if kind in "biu" or not size:
-        return orjson.dumps(array.tolist())
-    template = (_template if size > _FEW else _small_template)(array.shape)
-    return (template % tuple(_texts(array, as_b64))).encode()
-
-
-def dump_rows(array: Array, as_b64: bool = False) -> list[bytes]:
-    """The JSON of each item along the first axis."""
-    if array.size == 0 or (array.size > _FEW * len(array) and not array.dtype.hasobject):
-        return [dump(row, as_b64) for row in array]
-    rows = zip(*[iter(_texts(array, as_b64))] * (array.size // len(array)))
-    return list(map(str.encode, map(_template(array.shape[1:]).__mod__, rows)))
-
-
-def _is_plain(array: Array) -> bool:
-    """Whether orjson can write it. Its digits differ from `float_text`'s, but read back the same."""
-    return array.dtype in (dtypes.float32, dtypes.float64) and bool(np.isfinite(array).all())
-
-
-def _template(shape: tuple[int, ...]) -> str:
-    text = "%s"
-    for size in reversed(shape):
-        text = f"[{', '.join([text] * size)}]"
-    return text
-
-
-_small_template = functools.lru_cache(1024)(_template)
-
-
-def _texts(array: Array, as_b64: bool) -> list[str]:
-    flat = array.ravel()
-    if flat.dtype is dtypes.float32:
-        return list(map(float_text, flat.tolist()))
-    if flat.dtype.hasobject:
-        return [_string_text(item, as_b64) for item in flat.tolist()]
-    if flat.dtype.kind in "biu":
-        return orjson.dumps(flat.tolist())[1:-1].decode().split(",")
-    if flat.dtype == dtypes.float64:
-        return list(map(_double_text, flat.tolist()))
-    if not dtypes.is_float(flat.dtype):
-        raise InputError(f"JSON cannot hold {flat.dtype}")
-    return list(map(float_text, flat.astype(dtypes.float32).tolist()))
-
-
-def _string_text(item: bytes, as_b64: bool) -> str:
-    if not as_b64:
-        try:
-            return orjson.dumps(item.decode()).decode()
-        except UnicodeDecodeError:  # Written as it is, the reply would not be JSON.
-            pass
-    return f'{{"b64": "{base64.b64encode(item).decode()}"}}'
-
-
-def float_text(value: float) -> str:
-    """A float32 in six digits if they read back as it, or else in nine."""
-    text = f"{value:g}"
-    if (back := float(text)) != value and _FLOAT32.unpack(_FLOAT32.pack(back))[0] != value:
-        text = f"{value:.9g}"
-    return text if "." in text else _marked(text, value)
-
-
-def _double_text(value: float) -> str:
-    text = f"{value:g}"
-    return _marked(text if float(text) == value else f"{value:.17g}", value)
-
-
-def _marked(text: str, value: float) -> str:
-    if "." in text or "e" in text:
-        return text
-    return f"{text}.0" if math.isfinite(value) else _NON_FINITE[text]

@@ -10,8 +10,21 @@ from unflow.errors import Error
 log = logging.getLogger("unflow")
 
 
+def shown(line: str) -> str:
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+class _Formatter(logging.Formatter):
+    """A name from a model or its path can neither steer a terminal nor pass for a record of its own."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n    ".join(map(shown, super().format(record).split("\n")))
+
+
 def configure() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
+    logging.basicConfig(handlers=[handler])
     log.setLevel(logging.INFO)
 
 

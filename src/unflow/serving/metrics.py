@@ -13,6 +13,8 @@ Snapshot: TypeAlias = dict[tuple[str, Labels], list[float]]
 """By metric and labels: the count in each bucket, if it has buckets, and then the sum."""
 
 _METRICS: dict[str, "Metric"] = {}
+_MOST_PATHS = 1000
+"""Each version has a path of its own, and a server may see a new one every minute."""
 
 
 class Metric:
@@ -27,6 +29,9 @@ class Metric:
         """Needs no lock: the interpreter does not change threads inside a `+=` of numbers."""
         bounds, cells = self.bounds, self.series.get(labels)
         if cells is None:
+            if self.labels[:1] == ("model_path",):
+                for old in list(self.series)[: 1 - _MOST_PATHS]:
+                    self.series.pop(old, None)
             cells = self.series.setdefault(labels, [0] * (len(bounds) + 2 if bounds else 1))
         cells[-1] += value
         if bounds:

@@ -1,9 +1,25 @@
 """A model's status and metadata, as gRPC and REST both give them."""
 
+import functools
+import weakref
+from collections.abc import Callable
+
 from unflow.proto import serving as pb
-from unflow.serving import calls
 from unflow.serving.catalog import Status
 from unflow.serving.servable import Servable
+
+
+def once_a_version(write: Callable[[Servable], bytes]) -> Callable[[Servable], bytes]:
+    """Some clients ask for the metadata before each request."""
+    written = weakref.WeakKeyDictionary[Servable, bytes]()
+
+    @functools.wraps(write)
+    def remembered(servable: Servable) -> bytes:
+        if servable not in written:
+            written[servable] = write(servable)
+        return written[servable]
+
+    return remembered
 
 
 def status(statuses: dict[int, Status]) -> pb.GetModelStatusResponse:
@@ -18,11 +34,12 @@ def signatures(servable: Servable) -> pb.SignatureDefMap:
     return pb.SignatureDefMap(signature_def=servable.model.signature_defs)
 
 
-def metadata(servable: Servable) -> pb.GetModelMetadataResponse:
-    response = pb.GetModelMetadataResponse()
-    calls.describe(response.model_spec, servable)
+@once_a_version
+def metadata(servable: Servable) -> bytes:
+    spec = pb.ModelSpec(name=servable.name, version={"value": servable.version})
+    response = pb.GetModelMetadataResponse(model_spec=spec)
     response.metadata["signature_def"].Pack(signatures(servable))
-    return response
+    return response.SerializeToString()
 
 
 def printable(message: str, limit: int = 16 << 10) -> str:

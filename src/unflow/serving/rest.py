@@ -12,11 +12,12 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from unflow.errors import Error, InputError
-from unflow.serving import json_calls, reports, web
+from unflow.serving import json_calls, json_examples, reports, web
 from unflow.serving.calls import Call
 from unflow.serving.catalog import Catalog
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
+from unflow.serving.servable import Servable
 
 PREFIX = "/v1/"
 
@@ -39,7 +40,11 @@ _ROUTE = re.compile(
     rb"/v1/models(?:/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?"
     rb"(?::(predict|classify|regress)|/(metadata))?)?/?"
 )
-_METHODS = {"predict": json_calls.predict, "classify": json_calls.classify, "regress": json_calls.regress}
+_METHODS = {
+    "predict": ("Predict", json_calls.predict),
+    "classify": ("Classify", json_examples.classify),
+    "regress": ("Regress", json_examples.regress),
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,7 +68,8 @@ async def handle(core: Core, request: web.Request) -> web.Reply:
         if settings.token:
             request.check_token()
         api, name, choice = _route(scope["method"], scope["raw_path"])
-        if method := _METHODS.get(api):
+        if api in _METHODS:
+            title, method = _METHODS[api]
             body = await request.read(name, choice)
             servable = catalog.find(name, choice)
 
@@ -71,9 +77,9 @@ async def handle(core: Core, request: web.Request) -> web.Reply:
                 packed = b"gzip" in request.header(b"content-encoding").lower()
                 return method(servable, _gunzip(body, settings.max_request_bytes) if packed else body)
 
-            answer = await core.infer(servable, api.title(), decode, monotonic() + settings.http_timeout)
+            answer = await core.infer(servable, title, decode, monotonic() + settings.http_timeout)
         else:
-            answer = json.dumps(_report(catalog, api, name, choice), indent=1).encode() + b"\n"
+            answer = _report(catalog, api, name, choice)
     except Exception as exception:
         code, status, answer = _failure(as_error(exception))
         core.count(name, api, "REST", started, code)
@@ -104,18 +110,26 @@ def _gunzip(body: bytes, limit: int) -> bytes:
         raise Error(f"the body is not the gzip that Content-Encoding says: {error}") from None
 
 
-def _report(catalog: Catalog, api: str, name: str, choice: int | str | None) -> dict[str, Any]:
+def _report(catalog: Catalog, api: str, name: str, choice: int | str | None) -> bytes:
     if api == "GetModelStatus":
-        return _as_json(reports.status(catalog.status(name, choice)))
+        return _text(_as_json(reports.status(catalog.status(name, choice))))
     if api == "GetModelMetadata":
-        servable = catalog.find(name, choice)
-        spec = {"name": name, "signature_name": "", "version": str(servable.version)}
-        return {"model_spec": spec, "metadata": {"signature_def": _as_json(reports.signatures(servable))}}
+        return _metadata(catalog.find(name, choice))
     listed = [
         {"name": name, **_as_json(reports.status(dict(sorted(statuses.items(), reverse=True))))}
         for name, statuses in sorted(catalog.statuses.items())
     ]
-    return {"models": listed}
+    return _text({"models": listed})
+
+
+@reports.once_a_version
+def _metadata(servable: Servable) -> bytes:
+    spec = {"name": servable.name, "signature_name": "", "version": str(servable.version)}
+    return _text({"model_spec": spec, "metadata": {"signature_def": _as_json(reports.signatures(servable))}})
+
+
+def _text(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
 def _as_json(message: Message) -> dict[str, Any]:

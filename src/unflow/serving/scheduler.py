@@ -22,7 +22,7 @@ from unflow.serving.logs import as_error
 T = TypeVar("T")
 
 _SLOW_JOB = 0.0005
-_TICK = 0.005
+_TICK, _LONE_TICK = 0.005, 0.05
 _STUCK = 0.1
 # By default 64 requests may wait, and more while all of them would be done in a moment.
 _QUEUE, _LONG_QUEUE, _MOMENT = 64, 1024, 0.25
@@ -66,7 +66,9 @@ class Lane:
         self._finished: deque[tuple[asyncio.Future[Any], Any]] = deque()
         self._expiries: dict[asyncio.Future[Any], float] = {}
         self._threads = 0
-        self._ticking = False
+        self._ticker: asyncio.TimerHandle | None = None
+        self._pause = _LONE_TICK
+        """Until the next tick. A job that runs alone needs none but for its deadline, and each slows it."""
         self._last_start = 0.0
         self._job_seconds = _SLOW_JOB
 
@@ -89,11 +91,10 @@ class Lane:
         future = self._loop.create_future()
         self._expiries[future] = expiry
         self._queue.append((future, job, expiry))
+        if self._ticker is None or (self._threads and self._pause != _TICK):
+            self._tick_after(_TICK if self._threads else _LONE_TICK)
         if not self._threads or (self._threads < self._cores and self._job_seconds > _SLOW_JOB):
             self._add_thread()
-        if not self._ticking:
-            self._ticking = True
-            self._loop.call_later(_TICK, self._tick)
         return future
 
     def _add_thread(self) -> None:
@@ -142,6 +143,11 @@ class Lane:
             else:
                 future.set_result(outcome)
 
+    def _tick_after(self, pause: float) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        self._pause, self._ticker = pause, self._loop.call_later(pause, self._tick)
+
     def _tick(self) -> None:
         self._deliver()
         now = monotonic()
@@ -149,9 +155,9 @@ class Lane:
             del self._expiries[future]
             if not future.done():
                 future.set_exception(too_late())
-        self._ticking = bool(self._expiries)
-        if self._ticking:
-            self._loop.call_later(_TICK, self._tick)
+        self._ticker = None
+        if self._expiries:
+            self._tick_after(_TICK if self._queue or len(self._expiries) > 1 else _LONE_TICK)
         patience = _TICK if self._threads < self._cores else _STUCK
         if self._queue and self._threads < self._max_threads and now - self._last_start > patience:
             self._add_thread()

@@ -68,6 +68,12 @@ class Servable:
             own = os.path.join(source.path, "batching_params.pbtxt")
             self.batching = config_files.read_batching(own) if os.path.exists(own) else None
 
+    @property
+    def may_have_state(self) -> bool:
+        """After `compile`. Without signatures nothing is compiled yet, and only a frozen graph has none."""
+        model = self.model
+        return model.stateful if self.signatures else model.path.suffix not in (".pb", ".pbtxt")
+
     def signature(self, name: str, code: str = "INVALID_ARGUMENT") -> Signature:
         found = self.signatures.get(name or DEFAULT_SIGNATURE)
         if found is None:
@@ -100,7 +106,7 @@ class Servable:
             raise failures[self.default_signature]
         for failure in failures.values():
             log.warning("%s: %s", self.source, failure)
-        if self.model.stateful:
+        if self.may_have_state:
             self.batching = None  # Two updates in one run need not add up to the two on their own.
 
     def rehearse(self) -> None:

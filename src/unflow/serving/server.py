@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-from unflow.serving import access, front_ends, logs, metrics, process, web
+from unflow.serving import access, front_ends, logs, metrics, process
 from unflow.serving.catalog import Catalog, Host
-from unflow.serving.front_ends import Ports
 from unflow.serving.lifecycle import Lifecycle
-from unflow.serving.logs import log
+from unflow.serving.logs import log, shown
 from unflow.serving.metrics import Snapshot
+from unflow.serving.ports import Ports, address, reserve
 from unflow.serving.settings import ModelConfig, Settings
 from unflow.serving.storage import Scratch
 from unflow.serving.supervisor import Supervisor
@@ -43,20 +43,10 @@ def serve(settings: Settings) -> NoReturn:
             process.prepare(settings)
             for tls in filter(None, {settings.http_tls, settings.grpc_tls}):
                 access.ssl_context(tls)
-            (_serve_alone if settings.workers == 1 else _supervise)(settings, _reserve(settings), scratch)
+            (_serve_alone if settings.workers == 1 else _supervise)(settings, reserve(settings), scratch)
     finally:
         scratch.remove()
     process.leave(0)
-
-
-def _reserve(settings: Settings) -> Ports:
-    """A port that is taken is told of now, but none opens until there is a model to serve."""
-    http = None if settings.http_port is None else web.bind(settings.host, settings.http_port)
-    grpc = None
-    if settings.grpc_port is not None:
-        with web.bind(settings.host, settings.grpc_port) as trial:
-            grpc = trial.getsockname()[1]
-    return Ports(http, grpc, settings.grpc_socket)
 
 
 @dataclass(frozen=True)
@@ -106,13 +96,13 @@ def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -
     names = lifecycle.available()
     name = quote(names[0], safe="") if names else "NAME"
     local = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    lines = [f"Serving {', '.join(names) or 'no model yet'}"]
+    lines = [f"Serving {shown(', '.join(names)) or 'no model yet'}"]
     if ports.grpc is not None:
-        lines.append(f"  gRPC  {web.address(local, ports.grpc)}")
+        lines.append(f"  gRPC  {address(local, ports.grpc)}")
     if ports.grpc_socket:
         lines.append(f"  gRPC  unix:{ports.grpc_socket}")
     if ports.http:
-        url = f"http{'s' if settings.http_tls else ''}://{web.address(local, ports.http.getsockname()[1])}"
+        url = f"http{'s' if settings.http_tls else ''}://{address(local, ports.http.getsockname()[1])}"
         lines += [f"  EAS   {url}/api/predict/{name}", f"  REST  {url}/v1/models/{name}"]
         sample = {"inputs": settings.sample} if settings.sample else host.sample(names[0]) if names else None
         request = [f"{url}/api/predict/{name}"] if names else [f"{url}/v1/models"]

@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +20,8 @@ from unflow.dtypes import Array
 from unflow.errors import Error
 from unflow.serving import rpc
 from unflow.serving.servable import Servable, Source
-from unflow.serving.settings import MIB
+from unflow.serving.settings import MIB, Batching
 from unflow.signatures import Signatures, TensorSpec
-
-if TYPE_CHECKING:
-    pass
 
 _MIN_MAPPED_BYTES = 256 << 10
 _MAX_COPIED_BYTES = 16 * MIB
@@ -53,16 +50,16 @@ def mapped(folder: Path, name: str, array: Array) -> Array:
 def belongs_to_supervisor(servable: Servable) -> bool:
     """For a compiled model."""
     model = servable.model
-    if not model.signatures:  # Nothing is compiled yet. Only a frozen graph is sure to have no state.
-        return model.path.suffix not in (".pb", ".pbtxt") or model.path.stat().st_size > _MAX_COPIED_BYTES
-    return model.stateful or model.dense_bytes > _MAX_COPIED_BYTES
+    if servable.may_have_state:
+        return True
+    return (model.dense_bytes if model.signatures else model.path.stat().st_size) > _MAX_COPIED_BYTES
 
 
 @dataclass(frozen=True)
 class Description:
     signatures: Signatures
     signature_defs: Mapping[str, proto.SignatureDef]
-    stateful: bool
+    batching: Batching | None
 
 
 class DistantModel:
@@ -71,7 +68,6 @@ class DistantModel:
     def __init__(self, supervisor: rpc.Remote, source: Source, description: Description) -> None:
         self._supervisor, self._source = supervisor, source
         self.signatures, self.signature_defs = description.signatures, description.signature_defs
-        self.stateful = description.stateful
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._supervisor.call("call_model", self._source, deadlines.expiry.get(), method, arguments)

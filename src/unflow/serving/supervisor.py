@@ -16,9 +16,9 @@ from unflow import deadlines
 from unflow.errors import Error
 from unflow.serving import metrics, rpc, sharing, worker
 from unflow.serving.catalog import Catalog, Routes, Statuses
-from unflow.serving.front_ends import Ports
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
+from unflow.serving.ports import Ports
 from unflow.serving.servable import Source
 from unflow.serving.settings import ModelConfig, Settings
 
@@ -207,7 +207,7 @@ class Supervisor:
     def _describe(self, source: Source) -> sharing.Description | None:
         if servable := self._own.servables.get(source):
             model = servable.model
-            return sharing.Description(model.signatures, model.signature_defs, model.stateful)
+            return sharing.Description(model.signatures, model.signature_defs, servable.batching)
         return None
 
     def unload(self, source: Source) -> None:

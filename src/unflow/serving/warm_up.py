@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from unflow import deadlines, formats
 from unflow.errors import Error, FileError
 from unflow.proto import serving as pb
-from unflow.proto.request_views import EasRequest, ServingRequest
-from unflow.serving import calls, metrics
+from unflow.proto.request_views import EasRequest, ExamplesRequest, ServingRequest, TasksRequest
+from unflow.serving import calls, metrics, proto_examples
 from unflow.serving.servable import Servable
 
 _MAX_RECORDS = 1000
@@ -61,18 +61,17 @@ def _logged_calls(servable: Servable, path: str) -> Iterator[calls.Call[Any]]:
         raise Error(f"it has more than {_MAX_RECORDS} records")
     for record in records:
         entry = pb.PredictionLog.FromString(record)
-        match entry.WhichOneof("log_type"):
-            case "predict_log":
-                serialized = entry.predict_log.request.SerializeToString()
-                yield calls.predict(servable, ServingRequest.FromString(serialized))
-            case "classify_log" | "regress_log" as kind:
-                request = getattr(entry, kind).request
-                method = calls.classify if kind == "classify_log" else calls.regress
-                yield method(servable, request.model_spec.signature_name, request.input)
-            case "multi_inference_log":
-                several = entry.multi_inference_log.request
-                yield from (calls.task(servable, task, several.input) for task in several.tasks)
-            case None:
-                pass
-            case kind:
-                raise Error(f"a {kind} cannot be replayed", code="UNIMPLEMENTED")
+        kind = entry.WhichOneof("log_type")
+        if kind is None:
+            continue
+        if kind not in ("predict_log", "classify_log", "regress_log", "multi_inference_log"):
+            raise Error(f"a {kind} cannot be replayed", code="UNIMPLEMENTED")
+        request = getattr(entry, kind).request.SerializeToString()
+        if kind == "predict_log":
+            yield calls.predict(servable, ServingRequest.FromString(request))
+        elif kind == "multi_inference_log":
+            several = TasksRequest.FromString(request)
+            yield from (proto_examples.task(servable, task, several.input) for task in several.tasks)
+        else:
+            method = proto_examples.classify if kind == "classify_log" else proto_examples.regress
+            yield method(servable, ExamplesRequest.FromString(request))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from unflow.errors import Error, FileError
 from unflow.serving import metrics
-from unflow.serving.catalog import Host, Route, Status
+from unflow.serving.catalog import Host, Route, Status, release_memory
 from unflow.serving.logs import as_error, log
 from unflow.serving.servable import Source
 from unflow.serving.settings import ModelConfig, Settings
@@ -29,6 +29,11 @@ class _Failure:
     fingerprint: object
     attempts: int
     retry_at: float
+
+
+def _detached(error: Error) -> Error:
+    """Without its traceback, which holds all that was loaded before it."""
+    return Error(str(error), code=error.code)
 
 
 class Watcher:
@@ -121,7 +126,7 @@ class Watcher:
         self._complaint = ""
 
     def _complain(self, error: Error) -> None:
-        self.trouble = error
+        self.trouble = _detached(error)
         if str(error) != self._complaint:
             log.warning("model %r: %s", self.name, error)
         self._complaint = str(error)
@@ -144,7 +149,10 @@ class Watcher:
             with _loading:
                 source = self._load(storage, version, origin, fingerprint)
         except Exception as exception:
+            source = None
             self._fail(version, origin, as_error(exception), fingerprint, failure.attempts if failure else 0)
+        if source is None:
+            release_memory()
             return None
         self._failures.pop(origin, None)
         seconds = time.monotonic() - started
@@ -178,7 +186,7 @@ class Watcher:
         exhausted = 0 <= settings.load_retries <= earlier
         retry_at = math.inf if exhausted else time.monotonic() + settings.load_retry_pause
         self._failures[origin] = _Failure(fingerprint, earlier + 1, retry_at)
-        self.trouble = error
+        self.trouble = _detached(error)
         metrics.load_attempts.add((origin, "fail"))
         log.error("model %r version %d did not load: %s", self.name, version, error)
         self._report(version, Status("END", error.code, str(error)))

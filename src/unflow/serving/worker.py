@@ -16,6 +16,7 @@ from unflow.serving import front_ends, metrics, process, rpc, sharing
 from unflow.serving.catalog import Catalog, release_memory
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
+from unflow.serving.ports import Ports
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import ModelConfig, Settings
 
@@ -56,8 +57,7 @@ class Worker(Catalog):
         """Serve a version that the supervisor runs."""
         model: Any = sharing.DistantModel(self.supervisor, source, description)
         self.servables[source] = servable = Servable(source, model, self.settings)
-        if description.stateful:
-            servable.batching = None
+        servable.batching = description.batching
         return True
 
     def open_ports(self) -> None:
@@ -100,7 +100,7 @@ def main(ready_descriptor: int) -> None:
     worker.told_to_open.wait()
     http = None if orders.http_descriptor is None else socket.socket(fileno=orders.http_descriptor)
     try:
-        ports = front_ends.Ports(http, orders.grpc_port, orders.grpc_socket)
+        ports = Ports(http, orders.grpc_port, orders.grpc_socket)
         front_ends.run(worker, worker, ports, worker.opened.set)
     except Error as error:
         worker.failure = error

@@ -38,3 +38,35 @@ class ServingRequest(_message.Message):
     inputs: _containers.RepeatedCompositeFieldContainer[NamedTensor]
     output_filter: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, model_spec: _Optional[_Union[_serving_api_pb2.ModelSpec, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SerializedExamples(_message.Message):
+    __slots__ = ("examples", "context")
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    examples: _containers.RepeatedScalarFieldContainer[bytes]
+    context: bytes
+    def __init__(self, examples: _Optional[_Iterable[bytes]] = ..., context: _Optional[bytes] = ...) -> None: ...
+
+class SerializedInput(_message.Message):
+    __slots__ = ("example_list", "example_list_with_context")
+    EXAMPLE_LIST_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLE_LIST_WITH_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    example_list: SerializedExamples
+    example_list_with_context: SerializedExamples
+    def __init__(self, example_list: _Optional[_Union[SerializedExamples, _Mapping]] = ..., example_list_with_context: _Optional[_Union[SerializedExamples, _Mapping]] = ...) -> None: ...
+
+class ExamplesRequest(_message.Message):
+    __slots__ = ("model_spec", "input")
+    MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    model_spec: _serving_api_pb2.ModelSpec
+    input: SerializedInput
+    def __init__(self, model_spec: _Optional[_Union[_serving_api_pb2.ModelSpec, _Mapping]] = ..., input: _Optional[_Union[SerializedInput, _Mapping]] = ...) -> None: ...
+
+class TasksRequest(_message.Message):
+    __slots__ = ("tasks", "input")
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    tasks: _containers.RepeatedCompositeFieldContainer[_serving_api_pb2.InferenceTask]
+    input: SerializedInput
+    def __init__(self, tasks: _Optional[_Iterable[_Union[_serving_api_pb2.InferenceTask, _Mapping]]] = ..., input: _Optional[_Union[SerializedInput, _Mapping]] = ...) -> None: ...

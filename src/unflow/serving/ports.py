@@ -1,0 +1,53 @@
+"""The addresses that the server listens on."""
+
+import socket
+from dataclasses import dataclass
+
+from unflow.errors import Error
+from unflow.serving.settings import Settings
+
+
+@dataclass(frozen=True)
+class Ports:
+    http: socket.socket | None
+    """Bound. It refuses connections until it is told to listen."""
+    grpc: int | None
+    grpc_socket: str | None
+
+
+def reserve(settings: Settings) -> Ports:
+    """A port that is taken is told of now, but none opens until there is a model to serve."""
+    http = None if settings.http_port is None else _bind(settings.host, settings.http_port)
+    grpc = None
+    if settings.grpc_port is not None:
+        with _bind(settings.host, settings.grpc_port) as trial:
+            grpc = trial.getsockname()[1]
+    return Ports(http, grpc, settings.grpc_socket)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind((host, port))
+    except OSError as error:
+        bound.close()
+        raise _unavailable(host, port, error) from None
+    return bound
+
+
+def listen(bound: socket.socket, backlog: int) -> None:
+    """Two servers that start together can both bind a port, but only one can listen on it."""
+    try:
+        bound.listen(backlog)
+    except OSError as error:
+        host, port, *_ = bound.getsockname()
+        raise _unavailable(host, port, error) from None
+
+
+def _unavailable(host: str, port: int, error: OSError) -> Error:
+    return Error(f"cannot listen on {address(host, port)}: {error.strerror}", code="UNAVAILABLE")
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
