@@ -17,9 +17,10 @@ from unflow.formats import open_model
 
 MODES = {
     "eager": Options(compile=False),
-    "staged": Options(rewrite=False, strict=True),
-    "lowered": Options(rewrite=False, lower_all=True, strict=True),
-    "rewritten": Options(strict=True),
+    "staged": Options(rewrite=False, machine_code=False, strict=True),
+    "lowered": Options(rewrite=False, lower_all=True, machine_code=False, strict=True),
+    "rewritten": Options(machine_code=False, strict=True),
+    "machine": Options(machine_code=True, strict=True),
 }
 TOLERANCES = {  # Relative, and absolute as a share of the largest finite expected value.
     "float16": (1e-2, 1e-2),
@@ -58,7 +59,7 @@ def load_graph(graph, mode="rewritten"):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.pb")
         path.write_bytes(graph.as_graph_def().SerializeToString())
-        return unflow.Model(open_model(path), MODES[mode])
+        return unflow.Model(open_model(path), Options() if mode == "default" else MODES[mode])
 
 
 def check(build, *inputs, shapes=None, modes=MODES, fails=None):
@@ -141,7 +142,7 @@ def check_saved_model(path, *requests, signature="serving_default"):
     loaded = tf.saved_model.load(str(path))
     function = loaded.signatures[signature]
     answers = [function(**{name: tf.constant(x) for name, x in request.items()}) for request in requests]
-    for mode in ("staged", "rewritten"):
+    for mode in ("staged", "machine", "rewritten"):
         model = unflow.Model(open_model(path), MODES[mode])
         for request, want in zip(requests, answers):
             got = model.predict(request, signature)

@@ -44,16 +44,22 @@ def agree(function, *inputs, static=()):
         sizes = [[n if axis in static else None for axis, n in enumerate(x.shape)] for x in inputs]
         results = function(*(trace.block.add_param(Type(x.dtype, tuple(s))) for x, s in zip(inputs, sizes)))
         trace.block.results = list(results) if isinstance(results, tuple | list) else [results]
-    plan = Plan(trace.block, Options(lower_all=True, strict=True))
+    plan, machine = (
+        Plan(trace.block, Options(lower_all=True, machine_code=on, strict=True)) for on in (False, True)
+    )
     try:
         with np.errstate(all="ignore"):
             want = function(*inputs)
     except (unflow.Error, ValueError):
-        with pytest.raises((unflow.Error, ValueError)):
-            plan.run(*inputs)
+        for each in (plan, machine):
+            with pytest.raises((unflow.Error, ValueError)):
+                each.run(*inputs)
     else:
-        for pair in zip(plan.run(*inputs), want if isinstance(want, tuple | list) else [want], strict=True):
-            assert_same(*pair)
+        for each in (plan, machine):
+            for pair in zip(
+                each.run(*inputs), want if isinstance(want, tuple | list) else [want], strict=True
+            ):
+                assert_same(*pair)
     return {
         apply.primitive for step in plan.steps[trace.block] if type(step) is Region for apply in step.applies
     }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 from unflow.core import prims as p
 from unflow.core.onnx_builder import ELEMENT_TYPES
@@ -13,11 +14,17 @@ from unflow.core.values import Apply, Block, Effect, Staged, Tensor, type_of
 SMALLEST_LIGHT_REGION = 8
 """A call into the runtime costs about as much as this many small NumPy calls."""
 
+Users: TypeAlias = dict[Staged, list[Apply]]
+
 
 class Region(NamedTuple):
     applies: list[Apply]
     inputs: list[Staged]
     outputs: list[Staged]
+
+    @property
+    def place(self) -> str:
+        return "onnx runtime"
 
     @property
     def is_heavy(self) -> bool:
@@ -43,52 +50,62 @@ def _fits(value: Tensor) -> bool:
 
 def partition(block: Block, exported: set[Staged], *, lower_all: bool = False) -> list[Apply | Region]:
     """`exported` are used after the block. With `lower_all`, even the smallest region is the runtime's."""
-    inputs = {apply: apply.inputs() for apply in block.applies}
-    sources = {
-        apply: [value.producer for value in values if value.block is block and value.producer]
-        for apply, values in inputs.items()
-    }
     lowered = set(filter(lowers, block.applies))
     if not lower_all:
-        _keep_preparation_on_host(block, sources, lowered)
+        _keep_preparation_on_host(block, lowered)
+    users = users_in(block)
+    steps: list[Apply | Region] = []
+    for is_lowered, applies in alternate(block.applies, lowered):
+        worthwhile = (
+            lower_all or len(applies) >= SMALLEST_LIGHT_REGION or any(a.primitive.heavy for a in applies)
+        )
+        steps += [region_of(applies, users, exported)] if is_lowered and worthwhile else applies
+    return steps
 
-    # Host steps have even stages and regions odd ones. Each step runs as early as it can.
-    stages: dict[Apply, int] = {}
+
+def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, list[Apply]]]:
+    """Runs that are in turn not chosen and chosen, as few as dependencies and effects allow."""
+    # The chosen have odd stages. Each runs as early as it can.
+    stages: dict[Apply | None, int] = {}
+    groups = collections.defaultdict(list)
     last_effect = last_check = 0
-    for apply in block.applies:
-        stage = max([0, *(stages[source] for source in sources[apply])])
+    for apply in applies:
+        stage = max([0, *(stages.get(value.producer, 0) for value in apply.inputs())])
         if apply.effect > Effect.CHECK or apply.primitive is p.loop_p:
             stage = max(stage, last_effect, last_check)
-        stage = stages[apply] = stage + (stage % 2 != (apply in lowered))
+        stage = stages[apply] = stage + (stage % 2 != (apply in chosen))
+        groups[stage].append(apply)
         if apply.effect > Effect.CHECK:
             last_effect = stage
         elif apply.effect is Effect.CHECK:
             last_check = max(last_check, stage)
-
-    groups = collections.defaultdict(list)
-    exported = set(exported)
-    for apply, stage in stages.items():
-        groups[stage].append(apply)
-        exported.update(apply.outputs if apply.effect else ())  # Or the runtime would not compute them.
-        exported.update(value for value in inputs[apply] if stages.get(value.producer) != stage)  # type: ignore[arg-type]
-    steps: list[Apply | Region] = []
-    for stage, applies in sorted(groups.items()):
-        worthwhile = (
-            lower_all or len(applies) >= SMALLEST_LIGHT_REGION or any(a.primitive.heavy for a in applies)
-        )
-        if stage % 2 and worthwhile:
-            needed = {value: None for apply in applies for value in inputs[apply]}
-            outside = [value for value in needed if stages.get(value.producer) != stage]  # type: ignore[arg-type]
-            steps.append(
-                Region(applies, outside, [v for apply in applies for v in apply.outputs if v in exported])
-            )
-        else:
-            steps += applies
-    return steps
+    return [(stage % 2 == 1, group) for stage, group in sorted(groups.items())]
 
 
-def _keep_preparation_on_host(block: Block, sources: dict[Apply, list[Apply]], lowered: set[Apply]) -> None:
+def users_in(block: Block) -> Users:
+    users = collections.defaultdict(list)
+    for apply in block.applies:
+        for value in apply.inputs():
+            users[value].append(apply)
+    return users
+
+
+def region_of(applies: list[Apply], users: Users, exported: set[Staged]) -> Region:
+    inside = set(applies)
+    needed = {value: None for apply in applies for value in apply.inputs() if value.producer not in inside}
+    outputs = [
+        value
+        for apply in applies
+        for value in apply.outputs
+        # What has an effect is an output too, or the runtime would not compute it.
+        if apply.effect or value in exported or not inside.issuperset(users[value])
+    ]
+    return Region(applies, list(needed), outputs)
+
+
+def _keep_preparation_on_host(block: Block, lowered: set[Apply]) -> None:
     """Light work that a host step or a check waits for would cost a region of its own."""
+    sources = {apply: [x.producer for x in apply.inputs() if x.producer] for apply in block.applies}
     after_heavy: set[Apply] = set()
     for apply in block.applies:
         if apply in lowered and (apply.primitive.heavy or not after_heavy.isdisjoint(sources[apply])):

@@ -17,6 +17,8 @@ import numpy as np
 
 from unflow import deadlines
 from unflow.compiler import runtime
+from unflow.compiler.native import placement
+from unflow.compiler.native.function import compile_region
 from unflow.compiler.partition import Region, partition
 from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
@@ -34,6 +36,8 @@ class Options(NamedTuple):
     """Off, the program stays as the ops recorded it."""
     lower_all: bool = False
     """On, even the smallest region goes to ONNX Runtime."""
+    machine_code: bool | None = None
+    """Whether steps become machine code. By default they do where that pays."""
     strict: bool = False
     """On, a failure to compile is raised and not worked around, and host results are held to their types."""
 
@@ -55,14 +59,20 @@ class Plan:
     ) -> None:
         self.block, shared = block, shared or Shared()
         shared.share_constants(block)
-        writer = _Writer(options, shared, probe)
+        writer = _Writer(options, shared, probe, _steps(block, options, watched=probe is not None))
         writer.heavy_count = sum(apply.primitive.heavy for apply in block.walk())
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
         self.run: Callable[..., tuple[Any, ...]] = self._namespace[name]
-        if not all(type(step) is Region for step in self.steps[block]):
+        if not all(isinstance(step, Region) for step in self.steps[block]):
             self.run = np.errstate(all="ignore")(self.run)
+        self._reserves = writer.reserves
+
+    def prepare(self) -> None:
+        """Compile now what only a large call needs."""
+        for reserve in self._reserves:
+            reserve.open()
 
     def blame(self, error: Exception) -> Error:
         if isinstance(error, _WrongType):
@@ -73,6 +83,29 @@ class Plan:
                 origin = self._origins[traceback.tb_lineno - 1] or origin
             traceback = traceback.tb_next
         return origin.blame(error)
+
+
+def _exports(block: Block, used_later: Iterable[Staged] = ()) -> dict[Block, set[Staged]]:
+    """For a block and all inside it, the values that are used after it."""
+    found = {block: {value for value in (*used_later, *block.results) if type(value) is Staged}}
+    for apply in block.applies:
+        for inner in apply.blocks:
+            is_test = apply.primitive is p.loop_p and inner is apply.blocks[0]
+            found |= _exports(inner, apply.blocks[1].uses() if is_test else ())
+    return found
+
+
+def _steps(block: Block, options: Options, *, watched: bool) -> dict[Block, Sequence[Apply | Region]]:
+    exports = _exports(block)
+    steps: dict[Block, Sequence[Apply | Region]] = {
+        each: partition(each, exported, lower_all=options.lower_all) for each, exported in exports.items()
+    }
+    if watched or options.machine_code is False or not placement.AVAILABLE:
+        return steps
+    placed: dict[Block, Sequence[Apply | Region]] = {
+        each: placement.place(each, steps[each], exported) for each, exported in exports.items()
+    }
+    return placed if options.machine_code or placement.pays(placed) else steps
 
 
 class _WrongType(AssertionError):
@@ -90,12 +123,18 @@ def _verify(array: Any, value: Staged) -> None:
 
 
 class _Writer:
-    def __init__(self, options: Options, shared: Shared, probe: Probe | None) -> None:
-        self.options, self.shared, self.probe = options, shared, probe
+    def __init__(
+        self,
+        options: Options,
+        shared: Shared,
+        probe: Probe | None,
+        steps: dict[Block, Sequence[Apply | Region]],
+    ) -> None:
+        self.options, self.shared, self.probe, self.steps = options, shared, probe, steps
+        self.reserves: list[runtime.Reserve] = []
         self.heavy_count = 0
         self.lines: list[str] = []
         self.origins: list[Origin | None] = []
-        self.steps: dict[Block, list[Apply | Region]] = {}
         self.namespace: dict[str, Any] = {"as_tensor": as_tensor, "check_deadline": deadlines.check}
         self._globals: dict[int, str] = {}
         self._serials = itertools.count()
@@ -151,12 +190,14 @@ class _Body:
 
     def block(self, block: Block, depth: int, used_later: Iterable[Staged] = ()) -> None:
         exported = {value for value in (*used_later, *block.results) if type(value) is Staged}
-        steps = self.writer.steps[block] = partition(block, exported, lower_all=self.writer.options.lower_all)
+        steps = self.writer.steps[block]
         inputs = [step.inputs if isinstance(step, Region) else step.inputs() for step in steps]
         last_use = {value: index for index, values in enumerate(inputs) for value in values}
         last_use |= dict.fromkeys(exported, len(steps))
         for index, step in enumerate(steps):
-            if isinstance(step, Region):
+            if isinstance(step, placement.Compiled):
+                self._machine_code(step, depth)
+            elif isinstance(step, Region):
                 self._region(step, depth)
             elif step.blocks:
                 self._control(step, inputs[index], depth)
@@ -200,18 +241,43 @@ class _Body:
             if self.writer.options.strict:
                 self.line(depth, f"{constant(_verify)}({self.names[output]}, {constant(output)})", apply.node)
 
+    def _threads(self, region: Region) -> runtime.Threads:
+        alone = sum(apply.primitive.heavy for apply in region.applies) == self.writer.heavy_count
+        return runtime.Threads(self.writer.options.threads, alone)
+
+    def _machine_code(self, region: placement.Compiled, depth: int) -> None:
+        writer, arguments = self.writer, self.listed(region.inputs)
+        try:
+            function = compile_region(
+                region, placement.most_work(region, writer.options.threads) if region.lowers else None
+            )
+        except Exception:
+            if writer.options.strict:
+                raise
+            log.debug("some steps cannot be machine code", exc_info=True)
+            return self._region(region, depth) if region.lowers else self._on_host(region, depth)
+        otherwise: Callable[..., Any] = functools.partial(runtime.replay, region)
+        if region.lowers:
+            writer.reserves.append(otherwise := runtime.Reserve(region, self._threads(region), writer.shared))
+        self.line(depth, f"results = {writer.constant(function)}({arguments})")
+        call = f"{writer.constant(otherwise)}({arguments})"
+        self.line(depth, f"({self._targets(region.outputs)}) = {call} if results is None else results")
+        return self.line(depth, "del results")
+
+    def _on_host(self, region: Region, depth: int) -> None:
+        for apply in region.applies:
+            self._host(apply, depth)
+
     def _region(self, region: Region, depth: int) -> None:
         constant, options = self.writer.constant, self.writer.options
         try:
-            alone = sum(apply.primitive.heavy for apply in region.applies) == self.writer.heavy_count
             open_session = self.writer.probe.session if self.writer.probe else runtime.Session
-            session = open_session(region, runtime.Threads(options.threads, alone), self.writer.shared)
+            session = open_session(region, self._threads(region), self.writer.shared)
         except Exception:
             if options.strict:
                 raise
             log.debug("ONNX Runtime cannot compile a region, which runs on NumPy", exc_info=True)
-            for apply in region.applies:
-                self._host(apply, depth)
+            self._on_host(region, depth)
             return
         feeds = ", ".join(f"{constant(name)}: {self.name(value)}" for name, value in session.feeds.items())
         replay = f"{constant(functools.partial(runtime.replay, region))}({self.listed(region.inputs)})"

@@ -26,7 +26,7 @@ def _lines(block: Block, steps: Mapping[Block, Sequence[Apply | Region]], indent
         yield f"{indent}take {_typed(param)}"
     for step in steps.get(block, block.applies):
         if isinstance(step, Region):
-            yield f"{indent}onnx runtime:"
+            yield f"{indent}{step.place}:"
             for apply in step.applies:
                 yield from _apply_lines(apply, steps, indent + "  ")
         else:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +95,31 @@ class Session:
     def end_profiling(self) -> str:
         """The path of the profiler's file."""
         return self._loaded.session.end_profiling()
+
+
+class Reserve:
+    """A region's session, opened by the first call that machine code leaves to it."""
+
+    def __init__(self, region: Region, threads: Threads, shared: Shared) -> None:
+        self._region = region
+        self._opening = functools.partial(Session, region, threads, shared)
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+
+    def open(self) -> Session:
+        with self._lock:
+            if self._session is None:
+                self._session = self._opening()
+            return self._session
+
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        values = dict(zip(self._region.inputs, arguments))
+        try:
+            session = self._session or self.open()
+            feeds = {name: values[value] for name, value in session.feeds.items()}
+            return session.run(session.output_names, feeds, None)[: len(self._region.outputs)]
+        except Exception:
+            return replay(self._region, *arguments)
 
 
 class _Loaded:

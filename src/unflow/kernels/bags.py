@@ -5,14 +5,20 @@ from __future__ import annotations
 from numpy import float32, int64, sqrt, uint64
 
 from unflow.kernels.intrinsics import LANES, add_lanes, float_at, prefetch
-from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, kernel
+from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, OutInt64s, kernel
 
 SUM, MEAN, SQRTN = 0, 1, 2
 BAD_ID, BAD_ROW = 1, 2
 ONE_HOT = 0
 """The address of a table that is the identity matrix."""
-AHEAD = 16
+AHEAD = 24
 """How many ids ahead a row is asked for. A large table's rows are rarely in the cache."""
+_SKIPPED = -1
+
+# The columns of a plan, which has a row for each feature column.
+RANK, WEIGHTED, STRICT, COMBINER, FIRST_SHARD, SHARDS, INTERLEAVED, HEIGHT, WIDTH, START, OFFSET, STRIDE = (
+    range(12)
+)
 
 
 @kernel
@@ -22,49 +28,32 @@ def fill_bags(
     lengths: Int64s,
     rows: Int64s,
     weights: Float32s,
-    columns: Int64s2,
+    plan: Int64s2,
     addresses: Int64s,
+    sources: OutInt64s,
     out: OutFloat32s,
 ) -> tuple[int, int, int]:
     """Add each column's bags to `out`, whose last `count` elements are for counting. See `prims.bags`.
 
-    Returns a fault, its column and the offending value, or zeros.
+    `sources` has room for the ids and AHEAD more. Returns a fault, its column and the value, or zeros.
     """
-    first_id = first_row = first_weight = 0
-    tallies = len(out) - count
-    for column in range(len(columns)):
-        row_stride, weighted, strict, combiner = (
-            columns[column, 0],
-            columns[column, 1],
-            columns[column, 2],
-            columns[column, 3],
+    first = 0
+    for column in range(len(plan)):
+        first_shard, shards, interleaved = (
+            plan[column, FIRST_SHARD],
+            plan[column, SHARDS],
+            plan[column, INTERLEAVED],
         )
-        first_shard, shards, interleaved = columns[column, 4], columns[column, 5], columns[column, 6]
-        height, width = columns[column, 7], columns[column, 8]
-        start, out_stride = columns[column, 9] * count + columns[column, 10], columns[column, 11]
-        length, address = lengths[column], addresses[first_shard]
+        height, address, strict = plan[column, HEIGHT], addresses[first_shard], plan[column, STRICT]
+        size = 1 if address == ONE_HOT else 4 * plan[column, WIDTH]
         short, extra = height // shards, height % shards
-        per_row = length // count if count else 0
-        row = taken = 0
-        whole = width - width % LANES
-        last_ahead = length - AHEAD if shards == 1 and address != ONE_HOT else 0
-        for at in range(length):
-            if at < last_ahead:
-                coming = address + ids[uint64(first_id + at + AHEAD)] * width * 4
-                prefetch(coming)
-                prefetch(coming + width * 4 - 1)
-            if row_stride:
-                row = rows[uint64(first_row + at * row_stride)]
-            elif taken == per_row:
-                row, taken = row + 1, 0
-            taken += 1
-            key = ids[uint64(first_id + at)]
+        for at in range(first, first + lengths[column]):
+            key = ids[uint64(at)]
             if uint64(key) >= uint64(height):
-                if key < 0 and not strict:
-                    continue
-                return BAD_ID, column, key
-            if uint64(row) >= uint64(count):
-                return BAD_ROW, column, row
+                if key >= 0 or strict:
+                    return BAD_ID, column, key
+                sources[uint64(at)] = _SKIPPED
+                continue
             if shards > 1:
                 if interleaved:
                     shard = int64(uint64(key) % uint64(shards))
@@ -74,17 +63,44 @@ def fill_bags(
                     shard = int64(uint64(key if early else key - extra) // uint64(short + early))
                     key -= shard * short + min(shard, extra)
                 address = addresses[uint64(first_shard + shard)]
+            sources[uint64(at)] = address + key * size
+        first += lengths[column]
+
+    first = first_row = first_weight = 0
+    tallies = len(out) - count
+    for column in range(len(plan)):
+        rank, weighted, combiner = plan[column, RANK], plan[column, WEIGHTED], plan[column, COMBINER]
+        start, stride = plan[column, START] * count + plan[column, OFFSET], plan[column, STRIDE]
+        length, width = lengths[column], plan[column, WIDTH]
+        one_hot = addresses[plan[column, FIRST_SHARD]] == ONE_HOT
+        per_row = length // count if count else 0
+        row = taken = 0
+        whole = width - width % LANES
+        for at in range(length):
+            coming = sources[uint64(first + at + AHEAD)]
+            prefetch(coming)
+            prefetch(coming + width * 4 - 1)
+            if rank:
+                row = rows[uint64(first_row + at * rank)]
+            elif taken == per_row:
+                row, taken = row + 1, 0
+            taken += 1
+            source = sources[uint64(first + at)]
+            if source == _SKIPPED:
+                continue
+            if uint64(row) >= uint64(count):
+                return BAD_ROW, column, row
             weight = weights[uint64(first_weight + at)] if weighted else float32(1)
-            target = start + row * out_stride
-            if address == ONE_HOT:
-                out[uint64(target + key)] += weight
+            target = start + row * stride
+            if one_hot:
+                out[uint64(target + source)] += weight
             else:
                 place = 0
                 while place < whole:
-                    add_lanes(out, target + place, address, key * width + place, weight)
+                    add_lanes(out, target + place, source, place, weight)
                     place += LANES
                 while place < width:
-                    out[uint64(target + place)] += float_at(address, key * width + place) * weight
+                    out[uint64(target + place)] += float_at(source, place) * weight
                     place += 1
             if combiner != SUM:
                 out[uint64(tallies + row)] += 1
@@ -94,8 +110,8 @@ def fill_bags(
                 if tally > 1:
                     divisor = tally if combiner == MEAN else sqrt(tally)
                     for place in range(width):
-                        out[uint64(start + row * out_stride + place)] /= divisor
-        first_id += length
-        first_row += length * row_stride
+                        out[uint64(start + row * stride + place)] /= divisor
+        first += length
+        first_row += length * rank
         first_weight += length if weighted else 0
     return 0, 0, 0

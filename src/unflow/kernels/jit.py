@@ -10,6 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
+from unflow.dtypes import DType
 from unflow.kernels import intrinsics
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +59,7 @@ class Kernel:
         return self.compiled(*arguments)
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., Any]:
+    def compiled(self) -> Any:
         import numba
 
         annotations = self._function.__annotations__
@@ -79,6 +82,18 @@ class Kernel:
                 _compile(dispatcher, signature)
         dispatcher.disable_compile()
         return dispatcher
+
+    @functools.cached_property
+    def entry_point(self) -> tuple[int, list[tuple[DType, int]], int]:
+        """Its address, each parameter's dtype and rank, and how many integers it returns."""
+        [compiled] = self.compiled.overloads.values()
+        returned = compiled.signature.return_type
+        parameters = [
+            (np.dtype(str(getattr(kind, "dtype", kind))), getattr(kind, "ndim", 0))
+            for kind in compiled.signature.args
+        ]
+        address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        return address, parameters, 0 if str(returned) == "none" else getattr(returned, "count", 1)
 
 
 @functools.cache

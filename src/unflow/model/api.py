@@ -162,7 +162,8 @@ class Model:
 
     def compile(self, signature: str = DEFAULT_SIGNATURE) -> None:
         """Compile a signature now, and not on its first call. Nothing is run."""
-        (self._predictors.get(signature) or self._predictor(signature)).entry.compile()
+        if plan := (self._predictors.get(signature) or self._predictor(signature)).entry.compile().plan:
+            plan.prepare()
 
     def plan(self, signature: str = DEFAULT_SIGNATURE) -> str:
         """The compiled program of a signature, as text."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims import hashes
@@ -46,14 +44,10 @@ def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
     return _Column(values, sparse_row_splits(indices, p.scalar(batch)), batch)
 
 
-@host(lambda x: Type(int64, (x.shape[0] + 1,)))
-def _even_splits(x: Array) -> Array:
-    return np.arange(len(x) + 1) * x.shape[1]
-
-
 def _dense_column(x: Tensor) -> _Column:
     _require_rank(x, 2, "a dense input")
-    return _Column(p.reshape(x, [x.shape[0] * x.shape[1]]), _even_splits(x), x.shape[0])
+    rows, width = x.shape
+    return _Column(p.reshape(x, [rows * width]), p.arange(rows + 1) * p.scalar(width), rows)
 
 
 def _ragged_column(values: Tensor, splits: Tensor) -> _Column:

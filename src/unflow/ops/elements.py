@@ -42,6 +42,10 @@ def complete(shape: ShapeAttr, present: Iterable[Array | None] = ()) -> tuple[in
 
 def stacked(items: Sequence[Array | None], shape: ShapeAttr, dtype: DType) -> Array:
     """Elements that were never set count as zeros."""
+    if items and set(map(type, items)) == {np.ndarray} and not dtype.hasobject:
+        for found in {item.shape for item in items}:  # type: ignore[union-attr]
+            shape = merged(shape, found)
+        return np.array(items, dtype)
     shape = complete(shape, items)
     if Staged in map(type, items):
         return stack(*(dtypes.zeros(shape, dtype) if item is None else item for item in items))

@@ -51,7 +51,7 @@ def AsString(
         and width <= 0
         and not (fill or scientific or shortest)
     ):
-        return p.unpack(*_format_decimals(x, decimals=precision if precision >= 0 else 6))
+        return p.unpack(*format_decimals(x, decimals=precision if precision >= 0 else 6))
     conversion = b".%d" % precision if precision >= 0 and (dtype != string or width > 0) else b""
     if is_real_or_complex:
         conversion += b"g" if shortest else b"e" if scientific else b"f"
@@ -63,7 +63,7 @@ def AsString(
 
 
 @host(lambda x: format_integers.result(x))
-def _format_decimals(x: Array, *, decimals: int) -> tuple[Array, Array]:
+def format_decimals(x: Array, *, decimals: int) -> tuple[Array, Array]:
     check_room(x.size * LONGEST_INTEGER)
     data, spans = np.empty(x.size * LONGEST_INTEGER, np.uint8), np.empty(x.shape, np.int64)
     used = write_decimals.compiled(x.ravel(), decimals, data, spans.ravel())

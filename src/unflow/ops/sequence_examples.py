@@ -12,11 +12,11 @@ from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.prims.examples import Feature, Keys, Layout, locate_lists, parse_steps
+from unflow.core.sizes import same
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, boxed, int64, string
 from unflow.errors import Error
 from unflow.ops.examples import SPARSE_AND_DENSE, DTypes, check_names, key_list, paired, parse
-from unflow.ops.grouping import bounds
 from unflow.ops.registry import ShapeAttr, Static, op
 from unflow.proto import SequenceExample
 
@@ -37,16 +37,21 @@ def _padded_steps(steps: Array, splits: Array) -> Array:
     return out
 
 
-@host(lambda indices, splits: [Type(int64, (indices.shape[0], 3)), Type(int64, (2,))])
-def _indices_by_example(indices: Array, splits: Array) -> tuple[Array, Array]:
+@host(lambda steps, splits: Type(int64, steps.shape))
+def _examples_of(steps: Array, splits: Array) -> Array:
+    return splits.searchsorted(steps, "right") - 1
+
+
+def _indices_by_example(indices: Tensor, splits: Tensor) -> tuple[Tensor, Tensor]:
     """From (step of all, position) to (example, step, position); and the most steps and positions."""
-    steps, positions = indices.T
-    out = np.zeros((len(indices), 3), int64)
-    out[:, 1:] = indices
-    if len(splits) > 2:
-        out[:, 0] = examples = splits.searchsorted(steps, "right") - 1
-        out[:, 1] -= splits[examples]
-    return out, np.array([max(bounds(splits[1:] - splits[:-1])[1], 0), bounds(positions)[1] + 1])
+    steps, positions = indices[:, 0], indices[:, 1]
+    if same(splits.shape[0], 2):
+        by_example = p.pad(indices, [(0, 0), (1, 0)])
+    else:
+        examples = _examples_of(steps, splits)
+        by_example = p.stack([examples, steps - p.gather(splits, examples), positions], 1)
+    most = [p.maximum(p.reduce_max(x, 0), 0) for x in (splits[1:] - splits[:-1], positions + 1)]
+    return by_example, p.stack(most)
 
 
 def _parse_lists(

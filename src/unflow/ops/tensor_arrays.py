@@ -42,6 +42,10 @@ class TensorArray:
     gradients: dict[bytes, TensorArray] = field(default_factory=dict)
 
     def write(self, index: int, item: Array) -> None:
+        usual = 0 <= index < self.size and item.shape == self.shape and item.dtype == self.dtype
+        if usual and index not in self.shapes:  # Nor has it been read, then.
+            self.items[index], self.shapes[index] = item, item.shape
+            return
         if index < 0 or (index >= self.size and not self.grows):
             raise Error(f"an array of size {self.size} has no index {index} to write to")
         self.size = max(self.size, index + 1)

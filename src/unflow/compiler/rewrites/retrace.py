@@ -17,6 +17,15 @@ from unflow.errors import Error
 _READ_SIZES = (p.sizes, p.size_check)
 
 
+def _guards_assertion(branch: Apply) -> bool:
+    """TensorFlow runs an assertion only where its condition is false, which changes nothing."""
+    first, *others = (block.applies for block in branch.blocks)
+    is_check = (
+        len(first) == 1 and first[0].primitive is p.check and first[0].operands[0] is branch.operands[0]
+    )
+    return is_check and others == [[]] and not branch.outputs
+
+
 class Retracer:
     """A pass is a subclass that overrides `emit` or `run`."""
 
@@ -94,6 +103,8 @@ class Retracer:
 
     def emit(self, apply: Apply, operands: list[Tensor]) -> Sequence[Tensor]:
         """The new values for the operation's outputs."""
+        if apply.primitive is p.branch_p and _guards_assertion(apply):
+            return self.run(apply.blocks[0])
         if apply.primitive is p.branch_p:
             return p.branch(operands[0], [functools.partial(self.run, block) for block in apply.blocks])
         if apply.primitive is p.loop_p:

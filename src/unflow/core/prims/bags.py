@@ -113,7 +113,7 @@ class Layout:
     def __init__(self, columns: Sequence[tuple[Column, int]], widths: Sequence[int]) -> None:
         self.columns, self.widths = [column for column, _ in columns], widths
         starts = [0, *itertools.accumulate(widths)]
-        self._pieces, self._total = list(zip(starts, starts[1:], widths)), starts[-1]
+        self.pieces, self.total = list(zip(starts, starts[1:], widths)), starts[-1]
         plan: list[list[int]] = []
         addresses: list[int] = []
         for column, result in columns:
@@ -122,22 +122,30 @@ class Layout:
             source = [len(addresses), len(shards), table.interleaved, table.height, table.width]
             plan.append([*how, *source, starts[result], column.offset, widths[result]])
             addresses += shards
-        self._plan, self._addresses = np.array(plan, int64), np.array(addresses, int64)
+        self.plan, self.addresses = np.array(plan, int64), np.array(addresses, int64)
 
     def __repr__(self) -> str:
         return f"<{len(self.columns)} columns>"
 
     def fill(self, count: Array, ids: Array, lengths: Array, rows: Array, weights: Array) -> list[Array]:
         n = count.item()
-        out = np.zeros((self._total + 1) * n, float32)
+        out, sources = np.zeros((self.total + 1) * n, float32), np.empty(ids.size + kernel.AHEAD, int64)
         fault, at, value = kernel.fill_bags.compiled(
-            n, ids.ravel(), lengths.ravel(), rows.ravel(), weights.ravel(), self._plan, self._addresses, out
+            n,
+            ids.ravel(),
+            lengths.ravel(),
+            rows.ravel(),
+            weights.ravel(),
+            self.plan,
+            self.addresses,
+            sources,
+            out,
         )
         if fault:
             column = self.columns[at]
             what, limit = ("id", column.table.height) if fault == kernel.BAD_ID else ("row", n)
             raise column.node.blame(Error(f"{what} {value} is not in [0, {limit})"))
-        return [out[start * n : end * n].reshape(n, width) for start, end, width in self._pieces]
+        return [out[start * n : end * n].reshape(n, width) for start, end, width in self.pieces]
 
 
 class JoinedBags(Primitive):

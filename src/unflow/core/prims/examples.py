@@ -50,11 +50,11 @@ class Keys:
             while slots[slot % len(slots)] != FREE:
                 slot += 1
             slots[slot % len(slots)] = index
-        self.count, self._index = len(keys), (slots, data, spans, np.array(skips_empty, bool_))
+        self.count, self.index = len(keys), (slots, data, spans, np.array(skips_empty, bool_))
 
     def locate(self, data: Array, messages: Array, field: int) -> Array:
         found = np.empty((self.count, len(messages)), int64)
-        malformed = wire.locate.compiled(data, messages.ravel(), field, *self._index, found)
+        malformed = wire.locate.compiled(data, messages.ravel(), field, *self.index, found)
         if malformed >= 0:
             raise Error(f"could not parse example {malformed}: it is not a valid message")
         return found
@@ -80,14 +80,14 @@ class Layout:
         self.positions: list[int] = np.argsort(order).tolist()
         self.keys = Keys([each.key for each in self.features], [each.skips_empty for each in self.features])
         self.fixed = sum(feature.shape is not None for feature in features)
-        self._varying = [(each.dtype == float32, each.sparse) for each in self.features[self.fixed :]]
+        self.varying = [(each.dtype == float32, each.sparse) for each in self.features[self.fixed :]]
         self._groups: list[tuple[bool, int, int, int, tuple[int, ...]]] = []
-        self._sizes = [0, 0]
+        self.sizes = [0, 0]
         """The words and the floats that one example's fixed features take."""
         for (_, is_float, shape), members in itertools.groupby(self.features[: self.fixed], group):
-            count, start = len(list(members)), self._sizes[is_float]
-            self._sizes[is_float] += count * math.prod(shape)
-            self._groups.append((is_float, start, self._sizes[is_float], count, shape))
+            count, start = len(list(members)), self.sizes[is_float]
+            self.sizes[is_float] += count * math.prod(shape)
+            self._groups.append((is_float, start, self.sizes[is_float], count, shape))
         self._plan_defaults()
 
     def __repr__(self) -> str:
@@ -106,25 +106,25 @@ class Layout:
         return types
 
     def _plan_defaults(self) -> None:
-        plan, words, self._prefix = [], [np.empty(0, int64)], np.empty(0, uint8)
+        plan, words, self.prefix = [], [np.empty(0, int64)], np.empty(0, uint8)
         for feature in self.features:
             size, start = wire.ANY_SIZE if feature.shape is None else math.prod(feature.shape), wire.MISSING
             if feature.default is not None and feature.shape is not None:
                 default, start = feature.default.ravel(), sum(map(len, words))
                 if feature.dtype == string:
                     data, default = pack.numpy(default)
-                    default, self._prefix = (
-                        default + span(len(self._prefix), 0),
-                        np.append(self._prefix, data),
+                    default, self.prefix = (
+                        default + span(len(self.prefix), 0),
+                        np.append(self.prefix, data),
                     )
                 words.append(default.view(int32) if feature.dtype == float32 else default)
             plan.append([_KINDS[feature.dtype], size, start, feature.sparse])
-        self._plan, self._defaults = np.array(plan, int64).reshape(-1, 4), np.concatenate(words)
+        self.plan, self.defaults = np.array(plan, int64).reshape(-1, 4), np.concatenate(words)
 
     def parse(self, data: Array, messages: Array) -> list[Array]:
-        if len(self._prefix):  # Strings are spans of one buffer, so it must hold the defaults too.
-            check_room(len(self._prefix) + len(data))
-            data, messages = np.concatenate((self._prefix, data)), messages + span(len(self._prefix), 0)
+        if len(self.prefix):  # Strings are spans of one buffer, so it must hold the defaults too.
+            check_room(len(self.prefix) + len(data))
+            data, messages = np.concatenate((self.prefix, data)), messages + span(len(self.prefix), 0)
         return self.decode(data, self.keys.locate(data, messages, wire.FIELD_1))
 
     def decode(
@@ -132,15 +132,15 @@ class Layout:
     ) -> list[Array]:
         """See `ParseExamples` for the results. `place` names a column of `found` in errors."""
         count, batch = found.shape
-        spare = min(len(data), 256 * batch * len(self._varying))
-        word_room, float_room = self._sizes[0] * batch + spare // 2, self._sizes[1] * batch + spare // 4
+        spare = min(len(data), 256 * batch * len(self.varying))
+        word_room, float_room = self.sizes[0] * batch + spare // 2, self.sizes[1] * batch + spare // 4
         index_room = spare // 2
         splits, summary = np.empty((count, batch + 1), int64), np.empty((3, count), int64)
         while True:
             words, bits = np.empty(word_room, int64), np.empty(float_room, int32)
             indices = np.empty((index_room, 2), int64)
             fault, word_room, float_room, index_room = wire.decode.compiled(
-                data, found, self._plan, self._defaults, words, bits, indices, splits, summary
+                data, found, self.plan, self.defaults, words, bits, indices, splits, summary
             )
             if fault:
                 raise self._error(fault, word_room, place(float_room), index_room)
@@ -150,10 +150,10 @@ class Layout:
         for is_float, start, end, members, shape in self._groups:
             group = buffers[is_float][start * batch : end * batch].reshape(members, batch, *shape)
             out.extend(group)
-        if self._varying:
+        if self.varying:
             ends, index_ends, _ = summary.tolist()
-            starts, index_start = [self._sizes[0] * batch, self._sizes[1] * batch], 0
-            for position, (is_float, sparse) in enumerate(self._varying, self.fixed):
+            starts, index_start = [self.sizes[0] * batch, self.sizes[1] * batch], 0
+            for position, (is_float, sparse) in enumerate(self.varying, self.fixed):
                 out.append(buffers[is_float][starts[is_float] : ends[position]])
                 out.append(indices[index_start : index_ends[position]] if sparse else splits[position])
                 starts[is_float], index_start = ends[position], index_ends[position]

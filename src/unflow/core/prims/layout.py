@@ -111,7 +111,7 @@ class Regroup(Movement):
     """
 
     def numpy(self, x: Array, *, sizes: tuple[Any, ...]) -> Array:
-        return x.reshape(_absolute(sizes, x.shape))
+        return x.reshape(absolute_sizes(sizes, x.shape))
 
     def specialize(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Any:
         if sum(type(size) is tuple for size in sizes) <= 1 and 0 not in sizes:
@@ -129,7 +129,9 @@ class Regroup(Movement):
     def result(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Type:
         return Type(
             x.dtype,
-            _reshaped(x.shape, _absolute(sizes, x.shape)) if -1 in sizes else _absolute(sizes, x.shape),
+            _reshaped(x.shape, absolute_sizes(sizes, x.shape))
+            if -1 in sizes
+            else absolute_sizes(sizes, x.shape),
         )
 
     def simplify(self, x: Tensor, *, sizes: tuple[Any, ...]) -> Tensor | None:
@@ -185,7 +187,7 @@ def _relative(size: Dim, shape: tuple[Dim, ...]) -> Any:
     return None if isinstance(size, Size) else (size, *axes) if axes else size
 
 
-def _absolute(sizes: tuple[Any, ...], shape: tuple[Dim, ...]) -> tuple[Any, ...]:
+def absolute_sizes(sizes: tuple[Any, ...], shape: tuple[Dim, ...]) -> tuple[Any, ...]:
     return tuple(
         math.prod([shape[axis] for axis in size[1:]], start=size[0]) if type(size) is tuple else size
         for size in sizes

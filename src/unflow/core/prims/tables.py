@@ -20,7 +20,7 @@ from unflow.errors import Error
 from unflow.kernels.tables import FREE, probe
 
 NO_BYTES = np.empty(0, uint8)
-_NO_ANSWERS = np.empty(0, int64)
+NO_ANSWERS = np.empty(0, int64)
 _MOST_KEYS = 2**30
 
 
@@ -35,19 +35,18 @@ class FrozenTable:
             raise Error(f"a table holds at most {_MOST_KEYS} keys", code="RESOURCE_EXHAUSTED")
         self.key_data, self.keys = key_data, np.ascontiguousarray(keys, int64)
         self.value_data, self.values = value_data, np.ascontiguousarray(values)
-        self._slots = np.full(3 * len(keys) + 1, FREE, int32)
-        data = NO_BYTES if key_data is None else key_data
+        slots, data = np.full(3 * len(keys) + 1, FREE, int32), NO_BYTES if key_data is None else key_data
+        self.index = slots, data, self.keys
         rows = np.empty(len(keys), int64) if key_data is None else hashed(data, self.keys)
-        probe(self._slots, data, self.keys, _NO_ANSWERS, data, self.keys, key_data is not None, True, 0, rows)
-        self.size = int(np.count_nonzero(self._slots != FREE))
+        probe(*self.index, NO_ANSWERS, data, self.keys, key_data is not None, True, 0, rows)
+        self.size = int(np.count_nonzero(slots != FREE))
 
     def __repr__(self) -> str:
         return f"<table of {self.size}>"
 
     def finder(self, answers: Array, default: int) -> Callable[..., Array]:
         """A function from keys to `answers[row]`, or to the row if there are no answers, or to `default`."""
-        held = self._slots, NO_BYTES if self.key_data is None else self.key_data, self.keys, answers
-        find = functools.partial(probe.compiled, *held)
+        find = functools.partial(probe.compiled, *self.index, answers)
 
         def find_strings(data: Array, spans: Array) -> Array:
             out = hashed(data, spans)
@@ -63,7 +62,7 @@ class FrozenTable:
 
     @functools.cached_property
     def rows(self) -> Callable[..., Array]:
-        return self.finder(_NO_ANSWERS, FREE)
+        return self.finder(NO_ANSWERS, FREE)
 
     def first_rows(self) -> Array:
         return self.rows(self.keys) if self.key_data is None else self.rows(self.key_data, self.keys)

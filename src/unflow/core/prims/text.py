@@ -20,10 +20,10 @@ PIECES = [Type(int64, (_PIECE_COUNT,)), Type(int64, (_PIECE_COUNT, 2)), Type(int
 
 
 @functools.lru_cache(256)
-def _marks(members: bytes) -> Array:
-    marks = np.zeros(256, bool_)
-    marks[list(members)] = True
-    return marks
+def byte_set(members: bytes) -> Array:
+    table = np.zeros(256, bool_)
+    table[list(members)] = True
+    return table
 
 
 @functools.lru_cache(256)
@@ -42,18 +42,26 @@ def _split(data: Array, spans: Array, *how: object) -> tuple[Array, Array, Array
         room = count
 
 
+def cuts_at_any(*, delimiters: bytes, skip_empty: bool, most: int) -> tuple[object, ...]:
+    return byte_set(delimiters), _array(b""), skip_empty, False, most
+
+
+def cuts_at(*, separator: bytes, most: int) -> tuple[object, ...]:
+    return byte_set(separator[:1]), _array(separator), False, True, most
+
+
 @host(PIECES, counts=(2,))
 def split_at_any(
     data: Array, spans: Array, *, delimiters: bytes, skip_empty: bool, most: int = -1
 ) -> tuple[Array, ...]:
     """Cut a vector of strings at each of these bytes, `most` times at most. An empty string has no piece."""
-    return _split(data, spans, _marks(delimiters), _array(b""), skip_empty, False, most)
+    return _split(data, spans, *cuts_at_any(delimiters=delimiters, skip_empty=skip_empty, most=most))
 
 
 @host(PIECES, counts=(2,))
 def split_at(data: Array, spans: Array, *, separator: bytes, most: int) -> tuple[Array, ...]:
     """Cut a vector of strings as Python's `bytes.split` does."""
-    return _split(data, spans, _marks(separator[:1]), _array(separator), False, True, most)
+    return _split(data, spans, *cuts_at(separator=separator, most=most))
 
 
 @host(PIECES, counts=(2,))
@@ -82,7 +90,7 @@ def replace_bytes(data: Array, spans: Array, *, members: bytes, rewrite: bytes) 
     while True:
         out = np.empty(room, uint8)
         room = text.replace_marked.compiled(
-            data, spans.ravel(), _marks(members), _array(rewrite), out, out_spans.ravel()
+            data, spans.ravel(), byte_set(members), _array(rewrite), out, out_spans.ravel()
         )
         if room <= len(out):
             return out[:room], out_spans

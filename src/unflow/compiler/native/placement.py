@@ -1,0 +1,108 @@
+"""Which of a plan's steps become machine code."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Sequence
+
+from unflow.compiler.native.rules import RULES, has_rule
+from unflow.compiler.partition import Region, Users, alternate, region_of, users_in
+from unflow.core import prims as p
+from unflow.core.values import Apply, Block, Staged, is_staged
+
+AVAILABLE = os.name == "posix" and sys.maxsize > 2**32 and sys.byteorder == "little"
+_FEWEST_STEPS = 24
+"""So many are worth the 70 MB that LLVM takes, in a plan whose kernels do not load it anyway."""
+_LOOP_WEIGHT = 4
+_LONGEST_RUN = 600
+_MOST_STEPS = 2000
+"""Each takes about a millisecond to compile."""
+_MOST_WEIGHTS = 2**20
+_WORK_A_STEP = 100_000
+"""The multiplications on which a second thread saves what a step costs in ONNX Runtime."""
+_STEPS_A_CALL = 15
+_ONE_THREAD_FACTOR = 8
+
+
+class Compiled(Region):
+    """Steps that run as machine code. If that declines, ONNX Runtime takes them where they `lower`."""
+
+    lowers = False
+
+    @property
+    def place(self) -> str:
+        return "machine code or, for large inputs, onnx runtime" if self.lowers else "machine code"
+
+
+class Lowerable(Compiled):
+    lowers = True
+
+
+def most_work(region: Region, threads: int) -> int:
+    """Beyond so many multiplications, ONNX Runtime is quicker."""
+    return _WORK_A_STEP * (_STEPS_A_CALL + len(region.applies)) * (_ONE_THREAD_FACTOR if threads == 1 else 1)
+
+
+def pays(steps: dict[Block, Sequence[Apply | Region]]) -> bool:
+    """Of the steps that `place` gave."""
+    runs = [(block, step) for block, listed in steps.items() for step in listed if isinstance(step, Compiled)]
+    applies = [apply for _, run in runs for apply in run.applies]
+    saved = sum((len(run.applies) - 1) * (_LOOP_WEIGHT if block.parent else 1) for block, run in runs)
+    has_kernels = any(RULES[apply.primitive].uses_kernel for apply in applies)
+    return len(applies) <= _MOST_STEPS and (has_kernels or saved >= _FEWEST_STEPS)
+
+
+def place(block: Block, steps: Sequence[Apply | Region], exported: set[Staged]) -> list[Apply | Region]:
+    """`steps`, with whole regions and runs of host steps as `Compiled` wherever all have rules."""
+    users = users_in(block)
+    placed: list[Apply | Region] = []
+    for is_region, group in itertools.groupby(steps, lambda step: isinstance(step, Region)):
+        run: list = list(group)  # type: ignore[type-arg]
+        if is_region:
+            placed += [Lowerable(*region) if _fits(region) else region for region in run]
+        else:
+            placed += _host_runs(run, users, exported)
+    return placed
+
+
+def _fits(region: Region) -> bool:
+    heavy = [apply for apply in region.applies if apply.primitive.heavy]
+    weights = sum({id(x): x.size for apply in heavy for x in apply.operands if not is_staged(x)}.values())
+    if (
+        len(region.applies) > _LONGEST_RUN
+        or weights > _MOST_WEIGHTS
+        or not all(map(has_rule, region.applies))
+    ):
+        return False
+    return sum(map(_least_work, region.applies)) <= most_work(region, threads=2)
+
+
+def _least_work(apply: Apply) -> int:
+    depth = apply.operands[0].shape[-1:] if apply.primitive in (p.matmul, p.affine) else ()
+    return sum(math.prod(size for size in (*x.shape, *depth) if type(size) is int) for x in apply.outputs)
+
+
+def _host_runs(applies: list[Apply], users: Users, exported: set[Staged]) -> list[Apply | Region]:
+    chosen = set(filter(has_rule, applies))
+    while True:
+        steps: list[Apply | Region] = []
+        for is_chosen, group in alternate(applies, chosen):
+            if not is_chosen:
+                steps += group
+                continue
+            for start in range(0, len(group), _LONGEST_RUN):
+                steps.append(Compiled(*region_of(group[start : start + _LONGEST_RUN], users, exported)))
+        # Machine code borrows the caller's strings, and so cannot hand them on.
+        leaking = {
+            x.producer
+            for step in steps
+            if isinstance(step, Region)
+            for x in step.outputs
+            if x.dtype.hasobject
+        }
+        if not leaking:
+            return steps
+        chosen -= leaking

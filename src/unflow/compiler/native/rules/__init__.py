@@ -1,0 +1,15 @@
+"""Each primitive as machine code. Importing a module registers its rules."""
+
+from unflow.compiler.native.rules import (  # noqa: F401
+    arithmetic,
+    columns,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    sparse,
+    strings,
+)
+from unflow.compiler.native.rules.registry import RULES, has_rule, operands_of
+
+__all__ = ["RULES", "has_rule", "operands_of"]

@@ -1,0 +1,60 @@
+"""Which primitives can be machine code, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple, TypeVar
+
+from unflow.compiler.native.grids import KINDS
+from unflow.core import prims as p
+from unflow.core.tracing import Primitive
+from unflow.core.values import Apply, Tensor, is_staged, is_typed
+from unflow.dtypes import DType
+
+F = TypeVar("F", bound=Callable[..., Any])
+_HIGHEST_RANK = 6
+
+
+class Rule(NamedTuple):
+    write: Callable[..., Any]
+    dtypes: Container[DType]
+    when: Callable[..., bool] | None
+    uses_kernel: bool
+
+
+RULES: dict[Primitive, Rule] = {}
+
+
+def rule(
+    *primitives: Primitive,
+    dtypes: Container[DType] = KINDS,
+    when: Callable[..., bool] | None = None,
+    uses_kernel: bool = False,
+) -> Callable[[F], F]:
+    """`write(machine, *grids, **params)` must give the NumPy rule's answer, or fail a `require`.
+
+    It serves where the first operand has one of `dtypes`, and `when(*operands, **params)` holds.
+    """
+
+    def register(write: F) -> F:
+        RULES.update(dict.fromkeys(primitives, Rule(write, dtypes, when, uses_kernel)))
+        return write
+
+    return register
+
+
+def operands_of(apply: Apply) -> tuple[Tensor, ...]:
+    """Those that a rule takes. What a check shows in its message is for the NumPy rule alone."""
+    return apply.operands[:1] if apply.primitive is p.check else apply.operands
+
+
+def has_rule(apply: Apply) -> bool:
+    found, operands = RULES.get(apply.primitive), operands_of(apply)
+    return bool(
+        found
+        and is_typed(*operands, *apply.outputs)
+        and all(x.dtype in KINDS and x.ndim <= _HIGHEST_RANK for x in (*operands, *apply.outputs))
+        and not any(x.dtype.hasobject and not is_staged(x) for x in operands)
+        and operands[0].dtype in found.dtypes
+        and (found.when is None or found.when(*apply.operands, **apply.params))
+    )
