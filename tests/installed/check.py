@@ -37,7 +37,8 @@ def check_server():
         try:
             urls = []
             while len(urls) < 3:
-                assert (line := server.stdout.readline()), "the server stopped"
+                line = server.stdout.readline()
+                assert line, "the server stopped"
                 urls += re.findall(r"^ +(?:gRPC|EAS|REST) +(\S+)", line)
             for url in urls:
                 check_calls(unflow.Client(url if "://" in url else f"grpc://{url}/model"))
