@@ -39,6 +39,7 @@ def usually(body):
         rng.integers(-(2**63), 2**63, 500),
         rng.integers(-300, 300, (30, 20)),
         rng.integers(0, 2**33, (30, 20)),
+        rng.choice([1.5, np.nan, np.inf, -np.inf], 500),
     ],
 )
 def test_arrays_have_the_same_values(values, dtype):
@@ -50,6 +51,7 @@ def test_arrays_have_the_same_values(values, dtype):
 def test_damaged_documents_have_the_same_outcome():
     whole = json.dumps({"inputs": rng.standard_normal((3, 12, 3)).tolist()}).encode()
     pieces = [b"", b"[", b"]", b",", b"[]", b"],[", b"0", b"-", b".", b"e", b"e+5", b'"', b" ", b"NaN", b"1,"]
+    pieces += [b"-NaN", b"-Infinity", b"Infinit", b"Infinity1"]
     with np.errstate(over="ignore"):
         for _ in range(5000):
             start = rng.integers(len(whole))

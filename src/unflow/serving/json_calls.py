@@ -1,12 +1,14 @@
 """The body of a REST predict request as a call of a model."""
 
 import contextlib
+import functools
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import orjson
 
+from unflow.dtypes import DType
 from unflow.errors import InputError
 from unflow.serving import calls, json_numbers, json_tensors
 from unflow.serving.calls import Call
@@ -21,7 +23,10 @@ _LARGE_BODY = 256 << 10
 
 def _parse(body: bytes) -> Any:
     """Starting Numba takes a moment, so only for a large body that seems to be mostly numbers."""
-    if len(body) >= _LARGE_BODY and body.count(b'"', len(body) // 2, len(body) // 2 + 4096) < 16:
+    if len(body) < _LARGE_BODY:
+        return json_tensors.parse(body)
+    middle = body[len(body) // 2 : len(body) // 2 + 4096]
+    if middle.count(b'"') < 16 < middle.count(b",") and b"e," not in middle:  # Nor base64, true or false.
         with contextlib.suppress(ValueError, RecursionError):  # The usual way says what is wrong, and where.
             if (document := json_numbers.parse(body)) is not None:
                 return document
@@ -44,26 +49,32 @@ def predict(servable: Servable, body: bytes) -> Call[bytes]:
     calls.check_method(servable, signature, calls.PREDICT, calls.CLASSIFY, calls.REGRESS)
     if ("instances" in request) == ("inputs" in request):
         raise InputError("the request needs exactly one of 'instances' and 'inputs'")
-    if not signature.inputs:
-        raise InputError(f"signature {signature.name!r} has no inputs; call it by gRPC")
-    by_rows = "instances" in request
+    wanted, by_rows = _dtypes(signature), "instances" in request
     values = _from_rows(request["instances"], signature) if by_rows else _from_columns(request, signature)
     inputs = {}
-    for key, spec in signature.inputs.items():
-        dtype = spec.dtype
-        if spec.layout != "dense":
-            raise not_dense("input", key, spec)
-        if dtype is None:
-            raise InputError(f"the model does not say which type input {key!r} has")
+    for key, dtype in wanted:
         try:
             inputs[key] = json_tensors.to_array(values[key], dtype)
         except InputError as error:
             raise InputError(f"input {key!r}: {error}", code=None if by_rows else error.code) from None
-
-    for key, spec in signature.outputs.items():
-        if spec.layout != "dense":
-            raise not_dense("output", key, spec)
     return Call(signature.name, inputs, None, _as_rows if by_rows else _as_columns)
+
+
+@functools.lru_cache(maxsize=256)
+def _dtypes(signature: Signature) -> list[tuple[str, DType]]:
+    """Of each input, if JSON can call the signature at all."""
+    if not signature.inputs:
+        raise InputError(f"signature {signature.name!r} has no inputs; call it by gRPC")
+    for role, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        for key, spec in specs.items():
+            if spec.layout != "dense":
+                raise not_dense(role, key, spec)
+    found = []
+    for key, spec in signature.inputs.items():
+        if spec.dtype is None:
+            raise InputError(f"the model does not say which type input {key!r} has")
+        found.append((key, spec.dtype))
+    return found
 
 
 def _is_named(value: Any) -> bool:

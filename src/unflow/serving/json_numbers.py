@@ -18,6 +18,7 @@ _MAX_RANK = 8
 _START, _END, _FIRST, _COUNT, _WHOLE, _RANK, _SIZES = range(7)
 _POWERS = np.array([float(f"1e{power}") for power in range(309)])
 _OPEN, _CLOSE, _COMMA, _QUOTE, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO, _E = b'[],"\\-+.0e'
+_NAN, _INFINITY = (np.frombuffer(word, np.uint8) for word in (b"NaN", b"Infinity"))
 _MARKER = secrets.token_hex(8)
 
 
@@ -106,6 +107,17 @@ def _number(text: Bytes, index: int) -> tuple[int, float, bool]:
 
 
 @subroutine
+def _non_finite(text: Bytes, index: int) -> tuple[int, float, bool]:
+    """As `_number`, for NaN, Infinity and -Infinity."""
+    negative = _at(text, index) == _MINUS
+    word, value = (_INFINITY, np.inf) if negative or _at(text, index) != _NAN[0] else (_NAN, np.nan)
+    for place in range(len(word)):
+        if _at(text, index + negative + place) != word[place]:
+            return -1, 0.0, False
+    return index + negative + len(word), -value if negative else value, False
+
+
+@subroutine
 def _array(text: Bytes, index: int, values: OutFloat64s, count: int, row: OutInt64s) -> tuple[int, bool]:
     """Read the array at `index` if it is a full grid of numbers. Returns how far it got, too."""
     row[_START], row[_FIRST] = index, count
@@ -145,6 +157,8 @@ def _array(text: Bytes, index: int, values: OutFloat64s, count: int, row: OutInt
         else:
             rank = rank or depth
             end, value, is_whole = _number(text, index)
+            if end < 0:
+                end, value, is_whole = _non_finite(text, index)
             if end < 0 or depth != rank:
                 break
             values[count] = value

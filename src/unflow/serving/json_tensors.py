@@ -79,6 +79,9 @@ def to_bytes(value: Any) -> bytes:
 def to_array(value: Any, dtype: DType) -> Array:
     """The shape is that of the nesting. Nothing is converted but a number to a float."""
     shape: list[int] = []
+    while type(value) is list and len(value) == 1 and len(shape) < MAX_RANK:  # As in a request of one row.
+        value = value[0]
+        shape.append(1)
     items, kinds = [value], {type(value)}
     while list in kinds or Block in kinds:
         if Block in kinds:
@@ -92,7 +95,7 @@ def to_array(value: Any, dtype: DType) -> Array:
             raise InputError(f"its lists are nested more than {MAX_RANK} deep")
         shape.append(len(items[0]))
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-        kinds = {type(items[0])} if len(items) == 1 else set(map(type, items))
+        kinds = set(map(type, items))
     array = _convert(items, kinds, dtype)
     return array if len(shape) == 1 else array.reshape(shape)
 
@@ -128,7 +131,7 @@ _ALLOWED: dict[str, set[type]] = {
 
 
 def _convert(items: list[Any], kinds: set[type], dtype: DType) -> Array:
-    kind = dtype.kind
+    kind, count = dtype.kind, len(items)
     if kind not in _ALLOWED:
         raise InputError(f"JSON cannot hold {dtype}", code="UNIMPLEMENTED")
     if not kinds <= _ALLOWED[kind]:
@@ -136,10 +139,10 @@ def _convert(items: list[Any], kinds: set[type], dtype: DType) -> Array:
         raise InputError(f"it takes {dtypes.name_of(dtype)}, but has {wrong}")
     try:
         if kind == "O":
-            return np.fromiter(all_to_bytes(items, kinds), dtype, len(items))
+            return np.fromiter(all_to_bytes(items, kinds), dtype, count)
         if kind in "iu":
-            return np.array(items, _literal_type(dtype)).astype(dtype, copy=False)
-        return np.array(items, dtype) if kind != "V" else np.array(items, float).astype(dtype)
+            return np.fromiter(items, _literal_type(dtype), count).astype(dtype, copy=False)
+        return np.fromiter(items, dtype, count) if kind != "V" else np.array(items, float).astype(dtype)
     except OverflowError:
         raise InputError(f"a number is out of range for {dtype}") from None
 
