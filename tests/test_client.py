@@ -105,6 +105,32 @@ def test_a_frozen_graph_is_called_by_its_tensors(server, form):
     assert client(server, form, "frozen").predict({"x": [1.0]}, outputs=["y:0"])["y:0"] == [4]
 
 
+def test_a_frozen_graph_tells_an_eas_client_its_dtypes_and_outputs(server):
+    assert client(server, FORMS[0], "frozen").predict({"x": [1]}) == {"y:0": [4]}
+
+
+def test_rest_follows_a_new_versions_signature(tmp_path):
+    models.install(models.plus(1), tmp_path / "1")
+    with harness.serve(tmp_path, "--name=m") as server:
+        caller = client(server, FORMS[1], "m", None)
+        assert caller.predict({"x": [2]}) == {"y": [2]}
+        models.install(models.renamed(), tmp_path / "2")
+        assert harness.until(lambda: caller.predict({"x": [2]}) == {"minus_x": [-2]})
+
+
+def test_grpc_on_loopback_takes_no_proxy(server, monkeypatch):
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{harness.free_port()}")
+    for name in ("no_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    assert client(server, FORMS[2], "plus").predict({"x": [2]}) == {"y": [2]}
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1/api/predict/m", "grpc://127.0.0.1:8500/m"])
+def test_a_certificate_with_a_url_that_has_no_tls_is_refused(url):
+    with pytest.raises(unflow.Error, match="in the clear"):
+        unflow.Client(url, "secret", ca_file="ca.pem")
+
+
 def test_an_eas_service_that_describes_nothing_gets_tensorflows_default_dtypes():
     class Echo(http.server.BaseHTTPRequestHandler):
         def do_POST(self):

@@ -56,6 +56,32 @@ def plus(tf, offset):
     return {"serving_default": ({"x": x}, {"y": x / 2 + tf.Variable(float(offset))})}
 
 
+@exported
+def renamed(tf):
+    """Takes what `plus` takes."""
+    x = tf.placeholder(tf.float32, [None])
+    return {"serving_default": ({"x": x}, {"minus_x": -x})}
+
+
+@functools.cache
+def vocabulary():
+    """The line of each word in assets/words.txt, or -1."""
+    import tensorflow as tf
+
+    words, module = _folder() / "words.txt", tf.Module()
+    words.write_text("a\nb\nc\n")
+    index = tf.lookup.TextFileIndex
+    lines = tf.lookup.TextFileInitializer(
+        str(words), tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER
+    )
+    module.table = tf.lookup.StaticHashTable(lines, -1)
+    find = tf.function(
+        lambda word: module.table.lookup(word), input_signature=[tf.TensorSpec([None], tf.string)]
+    )
+    tf.saved_model.save(module, str(_folder() / "vocabulary"), find)
+    return _folder() / "vocabulary"
+
+
 def _collatz(tf):
     """The turns that Collatz's rule takes from the least id to 1. From 0 it never gets there."""
     ids = tf.placeholder(tf.int32, [None])

@@ -1,6 +1,7 @@
 """Calls a served model: on PAI-EAS, on TensorFlow Serving, or on unflow."""
 
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -37,14 +38,21 @@ class Client:
         token = token and token.strip()
         if token and not (token.isascii() and token.isprintable()):
             raise Error("the token must be one line of ASCII")
-        self._transport = _transport_for(url)(url, token, timeout, ca_file, cert_file)
-        self._signatures: dict[str | None, Signature] = {}
+        transport = _transport_for(url)
+        if (ca_file or cert_file) and urlsplit(url).scheme not in ("https", "grpcs"):
+            raise Error(
+                f"ca_file and cert_file need https:// or grpcs://; {url!r} would be called in the clear"
+            )
+        self._transport = transport(url, token, timeout, ca_file, cert_file)
+        self._signatures: dict[str | None, tuple[Signature, float]] = {}
 
     def signature(self, name: str | None = None) -> Signature:
         """What the service says of it. Without inputs or outputs if it does not say."""
-        if name not in self._signatures:
-            self._signatures[name] = self._transport.signature(name)
-        return self._signatures[name]
+        known, expiry = self._signatures.get(name, (None, 0))
+        if known is None or monotonic() > expiry:
+            known = self._transport.signature(name)
+            self._signatures[name] = known, monotonic() + self._transport.SIGNATURE_SECONDS
+        return known
 
     def predict(
         self, inputs: Mapping[str, Any], signature: str | None = None, outputs: Sequence[str] | None = None
@@ -54,7 +62,11 @@ class Client:
             raise InputError(f"inputs must be a dict of names and values, not {type(inputs).__name__}")
         try:
             known = self.signature(signature)
-            arrays = {name: _to_array(name, value, known.inputs.get(name)) for name, value in inputs.items()}
+            specs = known.inputs
+            arrays = {
+                name: _to_array(name, value, specs.get(name) or specs.get(f"{name}:0"))
+                for name, value in inputs.items()
+            }
             return self._transport.predict(
                 known, arrays, [outputs] if isinstance(outputs, str) else outputs or ()
             )

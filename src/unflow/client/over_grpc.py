@@ -32,6 +32,8 @@ class Grpc(transport.Transport):
         self._url, self._timeout = url, timeout
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         options = [("grpc.max_receive_message_length", -1)]
+        if parts.hostname in ("localhost", "127.0.0.1", "::1"):  # Or `http_proxy` would get the token.
+            options.append(("grpc.enable_http_proxy", 0))
         if parts.scheme == "grpcs":
             roots, own = _read(ca_file), _read(cert_file)
             credentials = grpc.ssl_channel_credentials(roots, own, own)
@@ -53,12 +55,10 @@ class Grpc(transport.Transport):
 
     def signature(self, name: str | None) -> Signature:
         request = pb.GetModelMetadataRequest(model_spec=self._spec, metadata_field=["signature_def"])
-        reply = pb.GetModelMetadataResponse.FromString(
-            self._call("GetModelMetadata", request.SerializeToString())
-        )
-        return transport.choose(
-            pb.SignatureDefMap.FromString(reply.metadata["signature_def"].value).signature_def, name
-        )
+        reply = self._call("GetModelMetadata", request.SerializeToString())
+        with transport.reading_reply(self._url):
+            packed = pb.GetModelMetadataResponse.FromString(reply).metadata["signature_def"]
+            return transport.choose(pb.SignatureDefMap.FromString(packed.value).signature_def, name)
 
     def predict(
         self, signature: Signature, inputs: Mapping[str, Array], outputs: Sequence[str]
@@ -66,7 +66,8 @@ class Grpc(transport.Transport):
         request = pb.PredictRequest(model_spec=self._spec)
         request.model_spec.signature_name = signature.name
         reply = self._call("Predict", transport.fill(request, signature, inputs, outputs))
-        return transport.arrays_of(pb.PredictResponse.FromString(reply))
+        with transport.reading_reply(self._url):
+            return transport.arrays_of(pb.PredictResponse.FromString(reply))
 
     def close(self) -> None:
         self._channel.close()

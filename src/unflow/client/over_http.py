@@ -8,7 +8,6 @@ from urllib.parse import urlencode
 
 import urllib3
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError
 
 from unflow import dtypes, proto
 from unflow.client import transport
@@ -67,9 +66,6 @@ class _Http(Transport):
         message = f"{text[:_MAX_QUOTE]} (HTTP {response.status} from {self._url})"
         raise transport.error_for(_CODES.get(response.status, "UNKNOWN"), message.lstrip())
 
-    def _misunderstood(self) -> Error:
-        return Error(f"the reply from {self._url} is not that of a model server", code="UNKNOWN")
-
     def close(self) -> None:
         self._pool.clear()
 
@@ -95,13 +91,12 @@ class Eas(_Http):
     def predict(
         self, signature: Signature, inputs: Mapping[str, Array], outputs: Sequence[str]
     ) -> dict[str, Array]:
-        request = transport.fill(
-            proto.PredictRequest(signature_name=signature.name), signature, inputs, outputs
-        )
-        try:
-            return transport.arrays_of(proto.PredictResponse.FromString(self._request(self._url, request)))
-        except DecodeError:
-            raise self._misunderstood() from None
+        request = proto.PredictRequest(signature_name=signature.name)
+        if not outputs and not signature.name:  # A frozen graph has to be told.
+            outputs = list(signature.outputs)
+        reply = self._request(self._url, transport.fill(request, signature, inputs, outputs))
+        with transport.reading_reply(self._url):
+            return transport.arrays_of(proto.PredictResponse.FromString(reply))
 
 
 def _specs(listed: list[dict[str, Any]]) -> dict[str, TensorSpec]:
@@ -116,6 +111,7 @@ def _specs(listed: list[dict[str, Any]]) -> dict[str, TensorSpec]:
 
 
 class Rest(_Http):
+    SIGNATURE_SECONDS = 2  # A reply has no dtypes, and no name for an only output.
     _SCHEME_WORD = "Bearer "
     _CONTENT_TYPE = "application/json"
 
@@ -124,14 +120,13 @@ class Rest(_Http):
         return self._url.removesuffix(":predict").rstrip("/")
 
     def signature(self, name: str | None) -> Signature:
-        try:
-            described = json.loads(self._request(f"{self._model}/metadata"))["metadata"]["signature_def"]
+        reply = self._request(f"{self._model}/metadata")
+        with transport.reading_reply(self._url):
+            described = json.loads(reply)["metadata"]["signature_def"]
             parsed = {
                 key: json_format.ParseDict(value, proto.SignatureDef(), ignore_unknown_fields=True)
                 for key, value in described["signature_def"].items()
             }
-        except (ValueError, TypeError, KeyError, json_format.ParseError):
-            raise self._misunderstood() from None
         return transport.choose(parsed, name)
 
     def predict(

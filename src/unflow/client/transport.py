@@ -1,8 +1,13 @@
 """What the client's protocols have in common."""
 
+import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 
 from unflow import dtypes, proto
 from unflow.dtypes import Array
@@ -19,6 +24,9 @@ _ERRORS = {
 
 
 class Transport(ABC):
+    SIGNATURE_SECONDS = math.inf
+    """For how long a signature is trusted, unless the service objects to a request."""
+
     @abstractmethod
     def __init__(
         self, url: str, token: str | None, timeout: float, ca_file: str | None, cert_file: str | None
@@ -68,6 +76,14 @@ def fill(request: Any, signature: Signature, inputs: Mapping[str, Array], output
         proto.from_array(array, request.inputs[name], datatype=spec.datatype or None if spec else None)
     request.output_filter.extend(outputs)
     return request.SerializeToString()
+
+
+@contextlib.contextmanager
+def reading_reply(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (DecodeError, json_format.ParseError, ValueError, TypeError, KeyError):
+        raise Error(f"the reply from {url} is not that of a model server", code="UNKNOWN") from None
 
 
 def arrays_of(response: Any) -> dict[str, Array]:
