@@ -45,7 +45,7 @@ def test_a_frozen_graph_keys_outputs_as_they_were_asked_for(server):
     assert server.eas("frozen", X, outputs=["y", "tripled:0"]) == {"y": [7, 13], "tripled:0": [6, 12]}
     assert server.eas("frozen", {"x:0": floats(1)}, "serving_default", ["y:0"]) == {"y:0": [4]}
     status, message = server.eas("frozen", X)
-    assert status == 400 and "output_filter" in message
+    assert status == 400 and "output_filter" in message and "y:0" in message
 
 
 @pytest.mark.parametrize(

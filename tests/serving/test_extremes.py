@@ -1,5 +1,6 @@
 """Requests that lie, never end or ask for too much. Each gets a clear error, and the server goes on."""
 
+import contextlib
 import gzip
 import json
 import re
@@ -177,6 +178,17 @@ def test_a_large_tensor_whose_bytes_look_like_fields_is_one_value(roomy):
 def test_a_request_that_names_inputs_without_end_is_refused(server):
     response = server.http("/api/predict/plus", eas_request({"x": floats(1)}) * 200_000)
     assert response.status == 400 and b"more than 100,000" in response.data
+
+
+def test_large_bodies_that_fill_the_server_leave_room_for_small_ones(server):
+    size = 8 << 20
+    with contextlib.ExitStack() as stack:
+        for _ in range(32):  # 256 MiB, but for a byte each.
+            connection = stack.enter_context(server.connect())
+            connection.sendall(POST + b"Content-Length: %d\r\n\r\n" % size + bytes(size - 1))
+        harness.until(lambda: server.rest("plus:predict", '{"inputs": 2}'.ljust(200_000))[0] == 429)
+        assert server.rest("plus:predict", '{"inputs": 2}'.ljust(1000))[0] == 200
+    harness.until(lambda: server.rest("plus:predict", '{"inputs": 2}'.ljust(size))[0] == 200)
 
 
 def test_names_from_a_request_stay_text(server):

@@ -79,6 +79,20 @@ def test_a_half_copied_version_displaces_nothing_and_is_picked_up_once_whole(ser
     until(lambda: all(server.offset(name) == 2 for name in damages))
 
 
+def test_a_version_whose_copy_stalled_inside_an_asset_is_loaded_again(server, tmp_path):
+    def lines():
+        return server.rest("m:predict", {"inputs": ["a", "c"]})[1]["outputs"]
+
+    words = install(models.vocabulary(), tmp_path / "m" / "1") / "assets" / "words.txt"
+    words.write_text("a\n")
+    server.reload(config(m=tmp_path / "m"))
+    words.write_text("a\nb\nc\n")
+    until(lambda: lines() == [0, 2])
+    words.write_text("c\nb\na\nd\n")  # Not added to, but overwritten.
+    server.reload(config(m=tmp_path / "m"))
+    assert lines() == [0, 2] and server.states("m") == {1: "AVAILABLE"}
+
+
 def test_a_version_that_cannot_be_compiled_takes_no_traffic(server, tmp_path):
     install(plus(1), tmp_path / "1")
     install(models.python_inside(), tmp_path / "2")

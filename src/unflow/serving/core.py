@@ -15,6 +15,8 @@ from unflow.serving.settings import MIB, ModelConfig
 
 T = TypeVar("T")
 
+_SMALL_BODY = 128 << 10
+
 
 class Control(Protocol):
     """What concerns the whole server. Both calls may block."""
@@ -34,10 +36,13 @@ class Core:
         """What is left for the bodies of all requests that are being read, or waiting, or running."""
         self._lanes: dict[str, Lane] = {}
 
-    def hold(self, size: int) -> None:
-        """Take from `free_bytes`. The caller gives it back, also when this refuses."""
+    def hold(self, size: int, whole: int) -> None:
+        """Take from `free_bytes` for a body of `whole` bytes so far. The caller gives it back, come what may.
+
+        A small body always passes, so that a few large ones that arrive slowly cannot shut everyone out.
+        """
         self.free_bytes -= size
-        if self.free_bytes < 0:
+        if self.free_bytes < 0 and whole > _SMALL_BODY:
             raise Error(
                 "the server holds too many large requests; try again later", code="RESOURCE_EXHAUSTED"
             )

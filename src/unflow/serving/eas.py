@@ -136,9 +136,9 @@ def _unpackings(body: bytes, limit: int) -> Iterator[bytes]:
 
 
 def _describe(servable: Servable, wanted: str) -> dict[str, Any]:
-    if not servable.signatures:
-        return {"signature_name": "", "inputs": [], "outputs": []}
-    signature = servable.signature(wanted or servable.default_signature)
+    signature = (
+        servable.signature(wanted or servable.default_signature) if servable.signatures else servable.likely
+    )
 
     def listed(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
         return [

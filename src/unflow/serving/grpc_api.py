@@ -147,7 +147,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
                 need = "from another machine, a reload needs a token or --allow-remote-reload"
                 raise Error(need, code="PERMISSION_DENIED")
             data = await _receive(context, patience)
-            core.hold(len(data))
+            core.hold(len(data), len(data))
             if len(data) > census.HARMLESS_BYTES:
                 await asyncio.to_thread(census.check_message, data, parsed)
             try:

@@ -6,12 +6,9 @@ import traceback
 from collections.abc import Iterator
 
 from unflow.errors import Error
+from unflow.text import shown
 
 log = logging.getLogger("unflow")
-
-
-def shown(line: str) -> str:
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 class _Formatter(logging.Formatter):

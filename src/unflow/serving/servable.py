@@ -1,5 +1,6 @@
 """One loaded version of a model."""
 
+import contextlib
 import functools
 import math
 import os
@@ -56,6 +57,8 @@ class Servable:
             DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in self.signatures else min(self.signatures, default="")
         )
         """What PAI-EAS means by no name."""
+        self.likely = Signature("", {}, {})
+        """For a graph without signatures, once it is compiled: what seem to be its inputs and outputs."""
         self.predict: Predict = model.predict if self.signatures else self._run_graph
         self.spec = functools.lru_cache(1024)(model.spec)
         self.requests = 0
@@ -90,7 +93,8 @@ class Servable:
 
     def _run_graph(self, feeds: Mapping[str, Array], _: str, fetches: Sequence[str] | None) -> Tensors:
         if not fetches:
-            raise InputError("the model has no signatures, so output_filter must name the tensors to return")
+            need = "the model has no signatures, so output_filter must name the tensors to return"
+            raise InputError(f"{need}, such as {list(self.likely.outputs)}" if self.likely.outputs else need)
         return dict(zip(fetches, self.model.run(fetches, dict(sorted(feeds.items())))))
 
     def compile(self) -> None:
@@ -106,6 +110,11 @@ class Servable:
             raise failures[self.default_signature]
         for failure in failures.values():
             log.warning("%s: %s", self.source, failure)
+        if not self.signatures:
+            from unflow.model.likely import likely_signature
+
+            with contextlib.suppress(Error):
+                self.likely = likely_signature(self.model)
         if self.may_have_state:
             self.batching = None  # Two updates in one run need not add up to the two on their own.
 

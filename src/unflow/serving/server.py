@@ -12,12 +12,13 @@ from urllib.parse import quote
 from unflow.serving import access, front_ends, logs, metrics, process
 from unflow.serving.catalog import Catalog, Host
 from unflow.serving.lifecycle import Lifecycle
-from unflow.serving.logs import log, shown
+from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports, address, reserve
 from unflow.serving.settings import ModelConfig, Settings
 from unflow.serving.storage import Scratch
 from unflow.serving.supervisor import Supervisor
+from unflow.text import shown
 
 
 class _Stopped(BaseException):

@@ -21,7 +21,7 @@ from unflow.errors import Error
 from unflow.serving import rpc
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import MIB, Batching
-from unflow.signatures import Signatures, TensorSpec
+from unflow.signatures import Signature, Signatures, TensorSpec
 
 _MIN_MAPPED_BYTES = 256 << 10
 _MAX_COPIED_BYTES = 16 * MIB
@@ -60,6 +60,7 @@ class Description:
     signatures: Signatures
     signature_defs: Mapping[str, proto.SignatureDef]
     batching: Batching | None
+    likely: Signature
 
 
 class DistantModel:

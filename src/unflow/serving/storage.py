@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -105,6 +106,36 @@ class _Folder:
         except OSError as error:
             raise FileError(f"cannot copy {path} for the workers: {error}", code="UNKNOWN") from None
         return folder / given.relative_to(root)
+
+
+class Assets:
+    """A local version's assets as they were loaded. They have no checksum, so a part passes for the whole."""
+
+    def __init__(self, model: str) -> None:
+        self._seen: dict[Path, tuple[int, int]] = {}
+        for file in Path(model, "assets").rglob("*"):
+            with contextlib.suppress(OSError):
+                if file.is_file():
+                    size = file.stat().st_size
+                    self._seen[file] = size, _checksum(file, size)
+        self._grew = False
+
+    def grew(self) -> bool:
+        """Whether one has been added to, as when a copy had stalled. Overwriting it does not count."""
+        for file, (size, checksum) in list(self._seen.items()):
+            with contextlib.suppress(OSError):
+                if file.stat().st_size > size:
+                    self._grew |= _checksum(file, size) == checksum
+                    del self._seen[file]
+        return self._grew
+
+
+def _checksum(file: Path, size: int) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while piece := stream.read(min(size, 1 << 20)):
+            checksum, size = zlib.crc32(piece, checksum), size - len(piece)
+    return checksum
 
 
 def _is_saved_model(folder: Path) -> bool:

@@ -207,7 +207,9 @@ class Supervisor:
     def _describe(self, source: Source) -> sharing.Description | None:
         if servable := self._own.servables.get(source):
             model = servable.model
-            return sharing.Description(model.signatures, model.signature_defs, servable.batching)
+            return sharing.Description(
+                model.signatures, model.signature_defs, servable.batching, servable.likely
+            )
         return None
 
     def unload(self, source: Source) -> None:

@@ -16,7 +16,7 @@ from unflow.serving.catalog import Host, Route, Status, release_memory
 from unflow.serving.logs import as_error, log
 from unflow.serving.servable import Source
 from unflow.serving.settings import ModelConfig, Settings
-from unflow.serving.storage import Scratch, Storage, open_storage
+from unflow.serving.storage import Assets, Scratch, Storage, open_storage
 
 _QUIET_SECONDS = 0.5
 _MAX_ENDED = 100
@@ -53,6 +53,8 @@ class Watcher:
         """Whether every version there is has failed all its attempts."""
         self._failures: dict[str, _Failure] = {}
         self._folders: dict[Source, Path] = {}
+        self._assets: dict[Source, Assets] = {}
+        self._first_look = True
         self._storages: dict[str, Storage] = {}
         self._complaint = ""
         self._orders: list[tuple[ModelConfig | None, threading.Event]] = []
@@ -85,6 +87,7 @@ class Watcher:
             except Exception as exception:
                 self._complain(as_error(exception))
             finally:
+                self._first_look = False
                 if done:
                     done.set()
             # Without polling, there is still a first version to wait for, or a load to try again.
@@ -107,11 +110,12 @@ class Watcher:
             if len(chosen) == config.latest:
                 break
             source = self.route.versions.get(version)
-            if source is None or source.origin != found[version]:
+            if source and source.origin != found[version]:
+                source = None
+            if source is None or self._assets[source].grew():
                 try:
-                    source = self._try(storage, version, found[version])
+                    source = self._try(storage, version, found[version]) or source
                 except Error as error:  # The storage failed; what has been loaded must still be switched to.
-                    source = None
                     self._complain(error)
             if source:
                 chosen[version] = source
@@ -138,7 +142,7 @@ class Watcher:
             failure = None
         if failure and time.monotonic() < failure.retry_at:
             return None
-        if self.route.versions and not failure:
+        if not self._first_look and not failure:
             time.sleep(_QUIET_SECONDS)
             if storage.fingerprint(origin) != fingerprint:
                 self._failures[origin] = _Failure(None, 0, 0)
@@ -170,6 +174,7 @@ class Watcher:
                 source = Source(self.name, version, str(storage.copy(origin, folder)), origin, source.serial)
                 self._folders[source] = folder
             self._host.load(source)
+            assets = Assets(origin)
             if storage.fingerprint(origin) != fingerprint:
                 self._host.unload(source)
                 raise FileError(f"{origin} changed while it was being read")
@@ -179,6 +184,7 @@ class Watcher:
                 shutil.rmtree(folder, ignore_errors=True)
             error = as_error(exception)
             raise Error(str(error).replace(source.path, origin), code=error.code) from None
+        self._assets[source] = assets
         return source
 
     def _fail(self, version: int, origin: str, error: Error, fingerprint: object, earlier: int) -> None:
@@ -212,6 +218,7 @@ class Watcher:
         self._set_statuses(news | dict.fromkeys(route.versions, Status("AVAILABLE")))
         for source in old:
             self._host.unload(source)
+            del self._assets[source]
             if folder := self._folders.pop(source, None):
                 shutil.rmtree(folder, ignore_errors=True)
             log.info("%s: unloaded", source)

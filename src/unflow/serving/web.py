@@ -66,7 +66,7 @@ class Request:
                 raise Error("the client left", code="CANCELLED")
             chunk = message["body"]
             self.held += len(chunk)
-            core.hold(len(chunk))
+            core.hold(len(chunk), self.held)
             if self.held > limit:
                 raise TooLarge("the request", limit)
             chunks.append(chunk)

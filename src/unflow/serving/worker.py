@@ -57,7 +57,7 @@ class Worker(Catalog):
         """Serve a version that the supervisor runs."""
         model: Any = sharing.DistantModel(self.supervisor, source, description)
         self.servables[source] = servable = Servable(source, model, self.settings)
-        servable.batching = description.batching
+        servable.batching, servable.likely = description.batching, description.likely
         return True
 
     def open_ports(self) -> None:
