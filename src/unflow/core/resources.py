@@ -81,7 +81,8 @@ class Variable(Resource):
         return self.value
 
     def write(self, value: Array | None) -> None:
-        if value is not None:
+        held = self.value
+        if value is not None and (held is None or (held.dtype, held.shape) != (value.dtype, value.shape)):
             self.admit(Type(value.dtype, value.shape))
         self.value = value
         self.changed()

@@ -81,17 +81,18 @@ class Entry:
             values = [convert(feed.name, value, feed.dtype) for feed, value in zip(self.feeds, values)]
             variant = self.variant_for(values)
         if variant.uses_state or variant.epoch != self.store.epoch:
-            return self._call_locked(values)
+            return self._call_locked(variant, values)
         try:
             results = variant.run(*values)
         except Exception as error:
             raise self._explain(error, variant, values) from error.__cause__
         return [result if result.flags.writeable else result.copy() for result in results]
 
-    def _call_locked(self, values: Sequence[Array]) -> list[Array]:
+    def _call_locked(self, variant: Variant, values: Sequence[Array]) -> list[Array]:
         # Copies both ways, since a variable may keep what it is given and what it gives.
         with self.store.lock:
-            variant = self.variant_for(values)
+            if variant.epoch != self.store.epoch:
+                variant = self.variant_for(values)
             try:
                 return [result.copy() for result in variant.run(*[value.copy() for value in values])]
             except Exception as error:

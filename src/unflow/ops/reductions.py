@@ -7,12 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from unflow.core import prims as p
-from unflow.core.host import host, like_first
+from unflow.core.host import Host, host, like_first
 from unflow.core.values import Tensor, Type, is_staged
 from unflow.dtypes import Array, DType, int64, is_integer
 from unflow.errors import Error
 from unflow.ops.math import conjugate
 from unflow.ops.registry import Static, op
+
+AT_RUN_TIME: dict[str, Host] = {}
+"""Each reduction, over axes that only the run knows."""
 
 
 def _axes(indices: Static, rank: int) -> tuple[int, ...]:
@@ -31,6 +34,8 @@ def _reduction(name: str, reduce: Callable[..., Tensor]) -> None:
     @host(_reduced_type)
     def reduce_at_run_time(x: Array, indices: Array, *, keep_dims: bool) -> Array:
         return reduce(x, _axes(indices, x.ndim), keep_dims)
+
+    AT_RUN_TIME[name] = reduce_at_run_time
 
     @op(name)
     def reduction(x: Tensor, reduction_indices: Tensor, *, keep_dims: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from unflow.compiler.rewrites import (  # noqa: F401
     ranges,
     sparse,
     strings,
+    training,
     windows,
 )
 from unflow.compiler.rewrites.loops import LoopRemover

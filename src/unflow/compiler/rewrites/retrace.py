@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unflow.compiler.dead_code import remove_dead_code
+from unflow.compiler.rewrites.training import undo_broadcast
 from unflow.core import prims as p
 from unflow.core.sizes import Size, same_shape
 from unflow.core.tracing import Rewrites, Trace
@@ -109,6 +110,8 @@ class Retracer:
             return p.branch(operands[0], [functools.partial(self.run, block) for block in apply.blocks])
         if apply.primitive is p.loop_p:
             return p.loop(functools.partial(self.step, *apply.blocks), operands)
+        if apply.primitive is p.reshape_p and (total := undo_broadcast(*operands)) is not None:
+            return [total]
         if apply.effect != apply.primitive.effect:
             result = self.trace.append(apply.primitive, tuple(operands), apply.params)
             self.trace.block.applies[-1].effect = apply.effect

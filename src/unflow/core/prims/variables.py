@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from unflow.core.resources import Variable
@@ -29,6 +31,11 @@ class ReadVariable(Primitive):
         if dtype is not None and value.dtype != dtype:
             raise Error(f"variable {variable_in(handle).name!r} holds {value.dtype}, not {dtype}")
         return value
+
+    def specialize(self, handle: Tensor, *, dtype: DType | None) -> Callable[[Array], Array] | None:
+        if is_staged(handle) or dtype is not None or not isinstance(variable := handle.item(0), Variable):
+            return None
+        return lambda handle: variable.read()
 
     def folds(self, handle: Array, *, dtype: DType | None) -> bool:
         variable = variable_in(handle)
