@@ -1,6 +1,7 @@
 """What is particular to machine code. `oracle.check` also holds every op to it."""
 
 import gc
+import math
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,12 @@ def test_functions_are_within_four_units_in_the_last_place(alone, function, exac
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(got, want, rtol=4 * 2.0**-23, atol=np.finfo(np.float32).tiny)
+
+
+def test_gelu_keeps_its_tail(alone):
+    x = np.linspace(-9, 9, 2001, dtype=np.float32)
+    [got] = as_model(tf.nn.gelu, (tf.float32, [None]))(x)
+    np.testing.assert_allclose(got, [each * math.erfc(-each / 2**0.5) / 2 for each in x.tolist()], rtol=2e-5)
 
 
 @pytest.mark.parametrize("width", [1, 3, 8, 17, 75, 130])

@@ -67,10 +67,7 @@ def helpers() -> Helpers:
 
 
 def _begin(name: str, count: int) -> Code:
-    """It gives 0 where a `require` fails."""
     code = Code(name, count)
-    code.scope = code.failure
-    code.give(0)
     code.next_part()
     return code
 

@@ -26,6 +26,18 @@ KINDS = {
 Index: TypeAlias = Sequence[Number]
 
 
+def _as_index(index: Any) -> Index:
+    return index if isinstance(index, tuple | list) else (index,)
+
+
+def flat(index: Index, shape: Index) -> Number:
+    """The position in row-major order."""
+    position = 0
+    for at, size in zip(index, shape, strict=True):
+        position = position * size + at
+    return position
+
+
 class Grid:
     """`element(index)` writes the code for one element, or for a vector if some index is one.
 
@@ -44,7 +56,7 @@ class Grid:
         return math.prod(self.shape)
 
     def __getitem__(self, index: Any) -> Value:
-        return self.element(index if isinstance(index, tuple | list) else (index,))
+        return self.element(_as_index(index))
 
     def moved(self, shape: Index, source: Callable[[Index], Index]) -> Grid:
         """The grid whose element at an index is this one's at `source(index)`."""
@@ -86,15 +98,8 @@ class Buffer(Grid):
         self.memory.last_use = self.code.part
         return self._address
 
-    def _offset(self, index: Index) -> Number:
-        assert len(index) == self.ndim
-        offset = 0
-        for size, at in zip(self.shape, index):
-            offset = offset * size + at
-        return offset
-
     def _load(self, index: Index) -> Value:
-        code, offset, kind = self.code, self._offset(index), KINDS[self.dtype]
+        code, offset, kind = self.code, flat(index, self.shape), KINDS[self.dtype]
         certain = type(offset) is int and type(self.size) is int and 0 <= offset < self.size
         if certain and self.known is not None:
             return code.value(self.known[offset], kind)
@@ -107,7 +112,7 @@ class Buffer(Grid):
         x = self.code.value(x, KINDS[self.dtype])
         assert x.kind == KINDS[self.dtype]
         x = self.code.change("zext", x, ir.BYTE) if x.kind == ir.BOOL else x
-        self.code.store(x, self.address, self._offset(index if isinstance(index, tuple | list) else (index,)))
+        self.code.store(x, self.address, flat(_as_index(index), self.shape))
 
     def with_shape(self, shape: Index) -> Buffer:
         """Any shape of as many elements."""

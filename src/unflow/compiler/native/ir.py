@@ -153,7 +153,7 @@ class Area:
 
 
 class Code:
-    """A function from `count` INT64 to one. When a `require` fails, it goes on in the scope `failure`."""
+    """A function from `count` INT64 to one. When a `require` fails, it runs `failure` or gives 0."""
 
     def __init__(self, name: str, count: int) -> None:
         self.name, self._serials = name, itertools.count()
@@ -172,7 +172,7 @@ class Code:
             head.append(f"call void @llvm.memset.p0.i64(ptr {name}.p, i8 0, i64 {area.size:d}, i1 false)")
             self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
         body = [line for part in self._parts for line in part.lines]
-        return "\n".join([*head, *body, "failed:", *self.failure.lines, "}"])
+        return "\n".join([*head, *body, "failed:", *(self.failure.lines or ["ret i64 0"]), "}"])
 
     def next_part(self) -> Scope:
         """Go on in a new outermost scope. Earlier ones can still be added to."""

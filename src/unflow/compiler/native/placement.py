@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from unflow.compiler.native.rules import RULES, has_rule
 from unflow.compiler.partition import Region, Users, alternate, region_of, users_in
 from unflow.core import prims as p
+from unflow.core.prims.recurrent import Recurrent
+from unflow.core.sizes import Dim, Size
 from unflow.core.values import Apply, Block, Staged, is_staged
 
 AVAILABLE = os.name == "posix" and sys.maxsize > 2**32 and sys.byteorder == "little"
@@ -24,6 +26,7 @@ _MOST_WEIGHTS = 2**20
 _WORK_A_STEP = 100_000
 """The multiplications on which a second thread saves what a step costs in ONNX Runtime."""
 _STEPS_A_CALL = 15
+_USUAL_LENGTH = 32
 _ONE_THREAD_FACTOR = 8
 
 
@@ -50,7 +53,11 @@ def pays(steps: dict[Block, Sequence[Apply | Region]]) -> bool:
     """Of the steps that `place` gave."""
     runs = [(block, step) for block, listed in steps.items() for step in listed if isinstance(step, Compiled)]
     applies = [apply for _, run in runs for apply in run.applies]
-    saved = sum((len(run.applies) - 1) * (_LOOP_WEIGHT if block.parent else 1) for block, run in runs)
+    saved = sum(
+        (len(run.applies) - 1) * (_LOOP_WEIGHT if block.parent else 1)
+        for block, run in runs
+        if _usual_work(run) <= _WORK_A_STEP * len(run.applies) // 4  # The steps cost more than the work.
+    )
     has_kernels = any(RULES[apply.primitive].uses_kernel for apply in applies)
     return len(applies) <= _MOST_STEPS and (has_kernels or saved >= _FEWEST_STEPS)
 
@@ -77,12 +84,25 @@ def _fits(region: Region) -> bool:
         or not all(map(has_rule, region.applies))
     ):
         return False
-    return sum(map(_least_work, region.applies)) <= most_work(region, threads=2)
+    return _usual_work(region) <= most_work(region, threads=2)
 
 
-def _least_work(apply: Apply) -> int:
-    depth = apply.operands[0].shape[-1:] if apply.primitive in (p.matmul, p.affine) else ()
-    return sum(math.prod(size for size in (*x.shape, *depth) if type(size) is int) for x in apply.outputs)
+def _usual_work(region: Region) -> int:
+    """For a batch of one. Other sizes that only the run knows are taken for lengths."""
+    total = 0
+    for apply in region.applies:
+        inner: Sequence[Dim] = ()
+        if apply.primitive in (p.matmul, p.affine):
+            inner = apply.operands[0].shape[-1:]
+        elif isinstance(apply.primitive, Recurrent):
+            inner = apply.operands[3].shape[:1]
+        for x in apply.outputs:
+            sizes = *x.shape, *inner
+            unknown = {symbol for size in sizes if isinstance(size, Size) for symbol in size.symbols()}
+            total += math.prod(size for size in sizes if type(size) is int) * _USUAL_LENGTH ** max(
+                len(unknown) - 1, 0
+            )
+    return total
 
 
 def _host_runs(applies: list[Apply], users: Users, exported: set[Staged]) -> list[Apply | Region]:

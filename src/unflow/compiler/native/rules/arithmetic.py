@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any
@@ -96,7 +97,20 @@ def floored(m: Machine, x: Number, y: Number) -> tuple[Value, Value]:
 def _gelu(m: Machine, x: Value, *, approximate: str) -> Value:
     if approximate == "tanh":
         return x * 0.5 * (tanh(m, (x + x * x * x * fused.GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1.0)
-    return x * 0.5 * library(m, "erfcf", x * -math.sqrt(0.5))
+    z = m.intrinsic("fabs", x * math.sqrt(0.5))
+    t, series = 1.0 / (z * 0.5 + 1.0), 0.0
+    for factor in _erfc_series():
+        series = m.intrinsic("fmuladd", t, series, factor)
+    tail = t * exp(m, m.intrinsic("fmuladd", z, -z, series)) * 0.5
+    return x * m.select(x < 0, tail, 1.0 - tail)
+
+
+@functools.cache
+def _erfc_series() -> list[float]:
+    """From the highest power, the P for which erfc(z) is t * exp(P(t) - z * z), where t is 2 / (2 + z)."""
+    t = 0.55 + 0.45 * np.cos(np.linspace(0, np.pi, 64))
+    z = 2 / t - 2
+    return np.polyfit(t, np.log([math.erfc(each) for each in z] / t) + z * z, 10).tolist()
 
 
 def _softplus(m: Machine, x: Value) -> Value:
@@ -156,6 +170,7 @@ _ON_EXP: dict[Any, Callable[..., Value]] = {
     p.tanh: tanh,
     p.sigmoid: sigmoid,
     p.elu: lambda m, x: m.select(x < 0, _expm1(m, x), x),
+    fused.gelu: _gelu,
     fused.swish: lambda m, x: x * sigmoid(m, x),
 }
 _ON_LIBRARY: dict[Any, Callable[..., Value]] = {
@@ -166,7 +181,6 @@ _ON_LIBRARY: dict[Any, Callable[..., Value]] = {
     p.erfc: lambda m, x: library(m, "erfcf", x),
     p.power: lambda m, x, y: library(m, "powf", x, y),
     p.softplus: _softplus,
-    fused.gelu: _gelu,
 }
 for _primitive, _formula in _ON_EXP.items():
     _elementwise(_primitive, p.FLOAT32, _formula, cost=4, work=8)

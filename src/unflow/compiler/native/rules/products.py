@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from unflow.compiler.native import ir
-from unflow.compiler.native.grids import Buffer, Grid, Index, is_one
-from unflow.compiler.native.ir import Number, Value
+from unflow.compiler.native.grids import Buffer, Grid, Index, flat, is_one
+from unflow.compiler.native.ir import FLOAT, Code, Number, Value
+from unflow.compiler.native.jit import Library
 from unflow.compiler.native.machine import LANES, Machine
 from unflow.compiler.native.rules.movement import reshaped, transpose
-from unflow.compiler.native.rules.reductions import reduce_sum, softmax
+from unflow.compiler.native.rules.reductions import of_rows, reduce_sum, softmax
 from unflow.compiler.native.rules.registry import rule
 from unflow.core import prims as p
 from unflow.core.prims import fused
-from unflow.dtypes import float32
+from unflow.dtypes import float32, int64
 
 _ROWS, _SUMS = 4, 8
 """Eight sums of a vector each keep two multipliers busy, and fit the registers with their operands."""
@@ -22,50 +23,68 @@ _NARROW = 64
 """On narrower matrices, the runtime gains less."""
 
 
-def multiply_into(m: Machine, out: Buffer, a: Grid, b: Grid, bias: Grid | None = None) -> None:
-    """The operands have the result's leading axes."""
-    *leading, height, width = out.shape
+@functools.lru_cache(256)
+def _multiplier(static_width: int | None) -> Library:
+    """`multiply(out, a, b, bias, height, depth, width)`, which all products of one width share."""
+    code = Code("multiply", 7)
+    code.next_part()
+    out, a, b, bias, height, depth, width = code.params
+    width = static_width or width
+
+    def step(top: Number, columns: Number, at: Value, *totals: Value) -> list[Value]:
+        weights = code.load(b, at * width + columns, FLOAT)
+        factors = (code.load(a, (top + row) * depth + at, FLOAT) for row in range(len(totals)))
+        return [code.intrinsic("fmuladd", factor, weights, total) for factor, total in zip(factors, totals)]
+
     blocked = height & -_ROWS
-    for outer in m.each(leading):
-        for start, stop, count in ((0, blocked, _ROWS), (blocked, height, 1)):
-            for top in m.count(stop, start, count):
-                for columns in m.chunks(width, LANES * _SUMS // count):
-                    rows = [(*outer, top + row) for row in range(count)]
-                    first = m.value(0 if bias is None else bias[columns], ir.FLOAT, ir.lanes_of(columns))
-                    for row, total in zip(rows, _sums(m, a, rows, b, outer, columns, first)):
-                        out[*row, columns] = total
+    for start, stop, count in ((0, blocked, _ROWS), (blocked, height, 1)):
+        for top in code.count(stop, start, count):
+            for columns in code.chunks(width, LANES * _SUMS // count):
+                first = [code.load(bias, columns, FLOAT)] * count
+                for row, total in enumerate(code.fold(functools.partial(step, top, columns), first, depth)):
+                    code.store(total, out, (top + row) * width + columns)
+    code.give(0)
+    return Library(code)
 
 
-def _sums(
-    m: Machine, a: Grid, rows: Sequence[Index], b: Grid, outer: Index, columns: Number, first: Value
-) -> list[Value]:
-    def step(at: Number, *totals: Value) -> list[Value]:
-        weights = b[*outer, at, columns]
-        return [m.intrinsic("fmuladd", a[*row, at], weights, total) for row, total in zip(rows, totals)]
+def multiply_into(m: Machine, out: Buffer, a: Buffer, b: Buffer, bias: Buffer) -> None:
+    """Of matrices."""
+    depth, width = b.shape
+    m.kept.append(library := _multiplier(width if type(width) is int else None))
+    m.call(library.address("multiply"), *(x.address for x in (out, a, b, bias)), a.shape[0], depth, width)
 
-    return m.fold(step, [first] * len(rows), a.shape[-1])
+
+def _matrices(m: Machine, x: Buffer, leading: Index) -> Callable[[Index], Buffer]:
+    """A function to the matrix at an index of the leading axes, broadcast."""
+    size, order = (
+        math.prod(x.shape[-2:]),
+        Grid(int64, x.shape[:-2], lambda index: m.value(flat(index, x.shape[:-2]))),
+    )
+    places = m.stretched(order, leading)
+    return lambda index: x.part(places[index] * size, x.shape[-2:])
 
 
 @rule(p.matmul, p.affine, dtypes=p.FLOAT32, when=lambda a, b, *bias: b.ndim >= 2)
 def product(m: Machine, a: Grid, b: Grid, bias: Grid | None = None) -> Grid:
     depth, width = b.shape[-2:]
     m.require_equal(a.shape[-1], depth)
-    if b.ndim == 2 and is_one(width):
-        dots = reduce_sum(
-            m, m.map(lambda x, y: x * y, float32, a, reshaped(m, b, [depth])), axes=[a.ndim - 1]
-        )
-        dots = reshaped(m, dots, [*a.shape[:-1], 1])
+    if is_one(width):
+        row = reshaped(m, b, [*b.shape[:-2], 1, depth])
+        dots = of_rows(m, reduce_sum, m.map(lambda x, y: x * y, float32, a, row))
         return dots if bias is None else m.map(lambda x, y: x + y, float32, dots, bias)
     a, b = m.stored(a), m.stored(b)
+    bias = m.zeros([width], float32) if bias is None else m.stored(bias)
     leading = m.common_shape(a.shape[:-2], b.shape[:-2])
     out = m.empty([*leading, *a.shape[-2:-1], width], float32)
     is_narrow = any(type(size) is int and size < _NARROW for size in (depth, width))
     m.work.append(out.size * (depth >> 2 if is_narrow else depth))
     if b.ndim == 2:
-        height = math.prod(a.shape[:-1])
-        multiply_into(m, out.with_shape([height, width]), a.with_shape([height, depth]), b, bias)
-    else:
-        multiply_into(m, out, *(m.stretched(x, [*leading, *x.shape[-2:]]) for x in (a, b)))
+        multiply_into(m, out, a.with_shape([math.prod(a.shape[:-1]), depth]), b, bias)
+        return out
+    pickers = [_matrices(m, x, leading) for x in (out, a, b)]
+    for index in m.each(leading):
+        target, left, right = (pick(index) for pick in pickers)
+        multiply_into(m, target, left, right, bias)
     return out
 
 

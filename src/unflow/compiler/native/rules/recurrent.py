@@ -41,13 +41,13 @@ class _Layer:
             m.write(state, m.stretched(first, state.shape))
         m.work.append(self.outputs.size * len(self.r))
 
-    def recall(self, first: int, last: int) -> Callable[[Grid], Buffer]:
+    def recall(self, first: int, last: int) -> Callable[[Buffer], Buffer]:
         """A function from a state to its share of these gates."""
         m, gates = self.m, slice(first * self.units, last * self.units)
         weights: Array = self.r[gates].T
         out = m.empty([self.outputs.shape[1], weights.shape[1]], float32)
 
-        def multiply(state: Grid) -> Buffer:
+        def multiply(state: Buffer) -> Buffer:
             multiply_into(m, out, state, m.constant(weights), m.constant(self.bias[gates]))
             return out
 

@@ -95,7 +95,7 @@ def reduce_any(m: Machine, x: Grid, *, axes: Sequence[int]) -> Grid:
     return reduced(m, x, axes, lambda a, b: a | b, False)
 
 
-def _of_rows(m: Machine, reduction: Callable[..., Grid], x: Grid) -> Grid:
+def of_rows(m: Machine, reduction: Callable[..., Grid], x: Grid) -> Grid:
     return reshaped(m, reduction(m, x, axes=[x.ndim - 1]), [*x.shape[:-1], 1])
 
 
@@ -103,9 +103,9 @@ def _of_rows(m: Machine, reduction: Callable[..., Grid], x: Grid) -> Grid:
 def softmax(m: Machine, x: Grid, *, log: bool) -> Grid:
     x = m.stored(x)
     m.work.append(x.size * 8)
-    shifted = m.map(lambda a, b: a - b, float32, x, _of_rows(m, reduce_max, x))
+    shifted = m.map(lambda a, b: a - b, float32, x, of_rows(m, reduce_max, x))
     weights = m.stored(m.map(functools.partial(exp, m), float32, shifted))
-    total = _of_rows(m, reduce_sum, weights)
+    total = of_rows(m, reduce_sum, weights)
     if log:
         return m.map(
             lambda a, b: a - b, float32, shifted, m.map(lambda a: library(m, "logf", a), float32, total)
@@ -116,8 +116,8 @@ def softmax(m: Machine, x: Grid, *, log: bool) -> Grid:
 @rule(fused.layer_norm, dtypes=p.FLOAT32)
 def layer_norm(m: Machine, x: Grid, scale: Grid, shift: Grid, *, epsilon: float) -> Grid:
     x = m.stored(x)
-    centred = m.map(lambda a, b: a - b, float32, x, m.stored(_of_rows(m, reduce_mean, x)))
-    variance = _of_rows(m, reduce_mean, m.map(lambda a: a * a, float32, centred))
+    centred = m.map(lambda a, b: a - b, float32, x, m.stored(of_rows(m, reduce_mean, x)))
+    variance = of_rows(m, reduce_mean, m.map(lambda a: a * a, float32, centred))
     spread = m.map(lambda a: m.intrinsic("sqrt", a + epsilon), float32, variance)
     return m.map(lambda a, b, c, d: a / b * c + d, float32, centred, spread, scale, shift)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from unflow.compiler.native.grids import Grid, item, items
+from unflow.compiler.native.grids import Grid, flat, item, items
 from unflow.compiler.native.ir import Number, Value
 from unflow.compiler.native.machine import Machine
 from unflow.compiler.native.rules.movement import is_short
@@ -25,7 +24,7 @@ def _is_plain(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *
 
 
 def _flat_place(indices: Grid, entry: Number, sizes: list[Number]) -> Number:
-    return sum(item(indices, (entry, axis)) * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return flat([item(indices, (entry, axis)) for axis in range(len(sizes))], sizes)
 
 
 @rule(place, sparse_to_dense, dtypes=p.INTEGERS, when=_is_plain)
