@@ -221,3 +221,16 @@ def test_a_bad_request_file_gets_a_message_that_names_the_cause(tmp_path, comman
     (tmp_path / "input").write_text(content)
     status, _, error = command("profile", "--example", "--input", tmp_path / "input")
     assert status == 1 and words in error
+
+
+@pytest.mark.parametrize(("rows", "place"), [(2, "host"), (3000, "onnxruntime")])
+def test_a_product_is_reported_where_its_size_sends_it(tmp_path, rows, place):
+    with old_graph():
+        words = v1.placeholder(tf.string, [None])
+        vectors = tf.gather(weights(50, 128), tf.strings.to_hash_bucket_fast(words, 50, name="hash"))
+        scores = tf.matmul(vectors, weights(128, 128), name="dense")
+        path = save_v1(tmp_path, {"serving_default": signature({"words": words}, {"scores": scores})})
+    found = unflow.profile(path, {"words": ["a"] * rows}, runs=3, threads=2)
+    nodes = {node.name: node for node in found.nodes}
+    assert (nodes["hash"].places, nodes["dense"].places) == (["host"], [place])
+    assert nodes["dense"].output_bytes == rows * 128 * 4

@@ -23,6 +23,7 @@ from unflow.compiler.partition import Region, partition
 from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, as_tensor, is_typed
+from unflow.dtypes import Array
 from unflow.errors import Error, Origin
 
 log = logging.getLogger("unflow")
@@ -47,6 +48,12 @@ class Probe(Protocol):
 
     def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session: ...
 
+    def marks(self, region: placement.Compiled) -> Array | None:
+        """Where machine code notes its steps' times. With None, there is to be no machine code."""
+
+    def lowers(self, region: placement.Compiled) -> bool:
+        """Without machine code, whether ONNX Runtime takes its place. Otherwise the host does."""
+
     def record(self, step: Apply | Region, started: float, ended: float, inputs: Any, outputs: Any) -> None:
         """After each host step and region, with its operands and results."""
 
@@ -59,7 +66,7 @@ class Plan:
     ) -> None:
         self.block, shared = block, shared or Shared()
         shared.share_constants(block)
-        writer = _Writer(options, shared, probe, _steps(block, options, watched=probe is not None))
+        writer = _Writer(options, shared, probe, _steps(block, options))
         writer.heavy_count = sum(apply.primitive.heavy for apply in block.walk())
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
@@ -95,12 +102,12 @@ def _exports(block: Block, used_later: Iterable[Staged] = ()) -> dict[Block, set
     return found
 
 
-def _steps(block: Block, options: Options, *, watched: bool) -> dict[Block, Sequence[Apply | Region]]:
+def _steps(block: Block, options: Options) -> dict[Block, Sequence[Apply | Region]]:
     exports = _exports(block)
     steps: dict[Block, Sequence[Apply | Region]] = {
         each: partition(each, exported, lower_all=options.lower_all) for each, exported in exports.items()
     }
-    if watched or options.machine_code is False or not placement.AVAILABLE:
+    if options.machine_code is False or not placement.AVAILABLE:
         return steps
     placed: dict[Block, Sequence[Apply | Region]] = {
         each: placement.place(each, steps[each], exported) for each, exported in exports.items()
@@ -246,11 +253,14 @@ class _Body:
         return runtime.Threads(self.writer.options.threads, alone)
 
     def _machine_code(self, region: placement.Compiled, depth: int) -> None:
-        writer, arguments = self.writer, self.listed(region.inputs)
-        try:
-            function = compile_region(
-                region, placement.most_work(region, writer.options.threads) if region.lowers else None
+        writer, arguments, marks = self.writer, self.listed(region.inputs), None
+        if writer.probe and (marks := writer.probe.marks(region)) is None:
+            return (
+                self._region(region, depth) if writer.probe.lowers(region) else self._on_host(region, depth)
             )
+        try:
+            most_work = placement.most_work(region, writer.options.threads) if region.lowers else None
+            function = compile_region(region, most_work, marks)
         except Exception:
             if writer.options.strict:
                 raise
@@ -259,10 +269,12 @@ class _Body:
         otherwise: Callable[..., Any] = functools.partial(runtime.replay, region)
         if region.lowers:
             writer.reserves.append(otherwise := runtime.Reserve(region, self._threads(region), writer.shared))
+        self._start_clock(depth)
         self.line(depth, f"results = {writer.constant(function)}({arguments})")
         call = f"{writer.constant(otherwise)}({arguments})"
         self.line(depth, f"({self._targets(region.outputs)}) = {call} if results is None else results")
-        return self.line(depth, "del results")
+        self.line(depth, "del results")
+        return self._report(region, region.inputs, depth)
 
     def _on_host(self, region: Region, depth: int) -> None:
         for apply in region.applies:

@@ -1,8 +1,8 @@
 """Measures a compiled program, kernel by kernel.
 
 The program is written out twice more. One copy has a clock round each host step and each region,
-which gives their real times. The other has ONNX Runtime's profiler on, which slows small kernels down,
-and so gives only each kernel's share of its region.
+and between the steps of machine code, which gives their real times. The other has ONNX Runtime's
+profiler on, which slows small kernels down, and so gives only each kernel's share of its region.
 """
 
 import collections
@@ -20,6 +20,7 @@ import numpy as np
 from unflow import dtypes, proto
 from unflow.compiler import runtime
 from unflow.compiler.calls import Outputs
+from unflow.compiler.native.placement import Compiled
 from unflow.compiler.partition import Region
 from unflow.compiler.plan import Options, Plan
 from unflow.compiler.sharing import Shared
@@ -63,19 +64,41 @@ class Kernel:
 class _Clock:
     def __init__(self) -> None:
         self.steps: list[tuple[Any, float]] = []
+        self.lowered: set[Apply] = set()
+        """The regions that machine code left to ONNX Runtime."""
+        self._marks: dict[Apply, Array] = {}
+
+    def marks(self, region: Compiled) -> Array:
+        return self._marks.setdefault(_key(region), np.zeros(len(region.applies) + 1, np.int64))
+
+    def lowers(self, region: Compiled) -> bool:
+        return _key(region) in self.lowered
 
     def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session:
         return runtime.Session(region, threads, shared)
 
     def record(self, step: Apply | Region, started: float, ended: float, inputs: Any, outputs: Any) -> None:
-        self.steps.append((step, ended - started))
+        if not isinstance(step, Compiled):
+            self.steps.append((step, ended - started))
+            return
+        marks = self.marks(step)
+        if not marks[-1] and step.lowers:
+            self.lowered.add(_key(step))
+            self.steps.append((step, ended - started))
+        else:
+            shares = np.maximum(np.diff(marks), 1) if marks[-1] else np.ones(len(step.applies))
+            self.steps += zip(step.applies, (shares / shares.sum() * (ended - started)).tolist())
+        marks[-1] = 0
 
 
 class _Profiler:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, clock: _Clock) -> None:
+        self.folder, self.lowers = folder, clock.lowers
         self.sessions: dict[Apply, runtime.Session] = {}
         self.outputs: dict[Apply, list[Output]] = {}
+
+    def marks(self, region: Compiled) -> None:
+        """The host shows each result, which machine code need not make."""
 
     def session(self, region: Region, threads: runtime.Threads, shared: Shared) -> runtime.Session:
         session = runtime.Session(region, threads, shared, f"{self.folder}/{len(self.sessions)}")
@@ -121,7 +144,7 @@ def measure(
             samples[key].append(seconds)
 
     with tempfile.TemporaryDirectory(prefix="unflow-") as folder:
-        profiler = _Profiler(folder)
+        profiler = _Profiler(folder, clock)
         plan = Plan(block, options, shared, profiler)
         try:
             for _ in range(min(runs, _PROFILED_RUNS) + 1):

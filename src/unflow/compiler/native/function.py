@@ -15,18 +15,22 @@ from unflow.compiler.native.rules import RULES, operands_of
 from unflow.compiler.partition import Region
 from unflow.core import prims as p
 from unflow.core.values import Apply, Staged, Tensor
+from unflow.dtypes import Array
 
 _DEAREST_FORMULA = 24
 _DEEPEST_FORMULA = 32
 
 
-def compile_region(region: Region, most_work: int | None = None) -> Callable[..., Any]:
+def compile_region(
+    region: Region, most_work: int | None = None, marks: Array | None = None
+) -> Callable[..., Any]:
     """A function from the region's inputs to a tuple of its outputs.
 
     It gives None for what it leaves to a slower way: a fault, a rare case, or more than `most_work`.
+    `marks` gets the nanosecond at which each step starts, and at which the last has ended.
     """
     m = Machine()
-    _Translation(m, region, most_work).write()
+    _Translation(m, region, most_work).write(marks)
     library = Library(m)
     return boundary.as_builtin(library.address(m.name), (library, m.kept, region))
 
@@ -47,7 +51,7 @@ class _Translation:
         self.uses = collections.Counter(x for apply in readers for x in dict.fromkeys(apply.inputs()))
         self.uses.update(region.outputs)
 
-    def write(self) -> None:
+    def write(self, marks: Array | None) -> None:
         m, region = self.m, self.region
         m.require_equal(m.params[2], len(region.inputs))
         needed = {x for apply in region.applies for x in operands_of(apply) if type(x) is Staged}
@@ -61,6 +65,7 @@ class _Translation:
         )
         for at, apply in enumerate(region.applies):
             m.next_part()
+            m.note_time(marks, at)
             if at == locked:
                 m.needs_lock = False
                 m.unlock(sum(x.size * x.dtype.itemsize for x in self.grids.values() if isinstance(x, Buffer)))
@@ -71,6 +76,7 @@ class _Translation:
         results: list[Buffer] = []
         for value in region.outputs:
             results.append(m.own(self.grids[value], results))
+        m.note_time(marks, len(region.applies))
         m.finish(results)
 
     def _limit_work(self, most: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -93,6 +94,13 @@ class Machine(Code):
         for scope, result in ((last, made), (self.failure, id(None))):
             self.scope = scope
             self.give(self.call(self.helpers.finish, self._thread, *slots, result))
+
+    def note_time(self, marks: Array | None, position: int) -> None:
+        if marks is not None:
+            self.call(
+                "clock_gettime", self.value(time.CLOCK_MONOTONIC, ir.INT32), self._returned, kind=ir.INT32
+            )
+            self.constant(marks)[position] = self.load(self._returned) * 10**9 + self.load(self._returned, 1)
 
     def _address_of(self, x: Any) -> int:
         self.kept.append(x)
