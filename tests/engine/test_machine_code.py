@@ -212,6 +212,13 @@ def test_threads_get_their_own_answers():
             assert_same(got, want)
 
 
+def test_it_can_be_switched_off(monkeypatch):
+    monkeypatch.setenv("UNFLOW_MACHINE_CODE", "0")
+    call = as_model(embedded, (tf.string, [None]), mode="default")
+    call(strings([b"a"]))
+    assert not any(isinstance(step, Compiled) for step in steps_of(call))
+
+
 def test_by_default_it_serves_string_models_and_spares_small_dense_ones():
     for build, dtype, x, wanted in (
         (embedded, tf.string, strings([b"a"]), True),

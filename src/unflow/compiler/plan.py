@@ -19,8 +19,9 @@ from unflow import deadlines
 from unflow.compiler import runtime
 from unflow.compiler.native import placement
 from unflow.compiler.native.function import compile_region
-from unflow.compiler.partition import Region, partition
+from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
+from unflow.compiler.steps import Steps, steps_of
 from unflow.core import prims as p
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, as_tensor, is_typed
 from unflow.dtypes import Array
@@ -66,7 +67,12 @@ class Plan:
     ) -> None:
         self.block, shared = block, shared or Shared()
         shared.share_constants(block)
-        writer = _Writer(options, shared, probe, _steps(block, options))
+        writer = _Writer(
+            options,
+            shared,
+            probe,
+            steps_of(block, lower_all=options.lower_all, machine_code=options.machine_code),
+        )
         writer.heavy_count = sum(apply.primitive.heavy for apply in block.walk())
         name = writer.function(block.params, lambda body: body.returning(block, 1))
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
@@ -92,29 +98,6 @@ class Plan:
         return origin.blame(error)
 
 
-def _exports(block: Block, used_later: Iterable[Staged] = ()) -> dict[Block, set[Staged]]:
-    """For a block and all inside it, the values that are used after it."""
-    found = {block: {value for value in (*used_later, *block.results) if type(value) is Staged}}
-    for apply in block.applies:
-        for inner in apply.blocks:
-            is_test = apply.primitive is p.loop_p and inner is apply.blocks[0]
-            found |= _exports(inner, apply.blocks[1].uses() if is_test else ())
-    return found
-
-
-def _steps(block: Block, options: Options) -> dict[Block, Sequence[Apply | Region]]:
-    exports = _exports(block)
-    steps: dict[Block, Sequence[Apply | Region]] = {
-        each: partition(each, exported, lower_all=options.lower_all) for each, exported in exports.items()
-    }
-    if options.machine_code is False or not placement.AVAILABLE:
-        return steps
-    placed: dict[Block, Sequence[Apply | Region]] = {
-        each: placement.place(each, steps[each], exported) for each, exported in exports.items()
-    }
-    return placed if options.machine_code or placement.pays(placed) else steps
-
-
 class _WrongType(AssertionError):
     pass
 
@@ -135,7 +118,7 @@ class _Writer:
         options: Options,
         shared: Shared,
         probe: Probe | None,
-        steps: dict[Block, Sequence[Apply | Region]],
+        steps: Steps,
     ) -> None:
         self.options, self.shared, self.probe, self.steps = options, shared, probe, steps
         self.reserves: list[runtime.Reserve] = []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -98,28 +100,31 @@ class Session:
 
 
 class Reserve:
-    """A region's session, opened by the first call that machine code leaves to it."""
+    """Runs a region for the calls that machine code leaves to it. The first one opens its session."""
 
     def __init__(self, region: Region, threads: Threads, shared: Shared) -> None:
-        self._region = region
-        self._opening = functools.partial(Session, region, threads, shared)
-        self._session: Session | None = None
-        self._lock = threading.Lock()
+        self._region, self._lock = region, threading.Lock()
+        self._open = functools.cache(functools.partial(_session_or_none, region, threads, shared))
 
-    def open(self) -> Session:
+    def open(self) -> Session | None:
         with self._lock:
-            if self._session is None:
-                self._session = self._opening()
-            return self._session
+            return self._open()
 
     def __call__(self, *arguments: Array) -> Sequence[Array]:
-        values = dict(zip(self._region.inputs, arguments))
-        try:
-            session = self._session or self.open()
+        if session := self.open():
+            values = dict(zip(self._region.inputs, arguments))
             feeds = {name: values[value] for name, value in session.feeds.items()}
-            return session.run(session.output_names, feeds, None)[: len(self._region.outputs)]
-        except Exception:
-            return replay(self._region, *arguments)
+            with contextlib.suppress(Exception):
+                return session.run(session.output_names, feeds, None)[: len(self._region.outputs)]
+        return replay(self._region, *arguments)
+
+
+def _session_or_none(region: Region, threads: Threads, shared: Shared) -> Session | None:
+    try:
+        return Session(region, threads, shared)
+    except Exception:
+        logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
+        return None
 
 
 class _Loaded:

@@ -92,6 +92,10 @@ class Kernel:
             (np.dtype(str(getattr(kind, "dtype", kind))), getattr(kind, "ndim", 0))
             for kind in compiled.signature.args
         ]
+        # A result, an exception, and then scalars as they are and arrays as their fields.
+        passed = compiled.target_context.call_conv.get_function_type(returned, compiled.signature.args).args
+        if len(passed) != 2 + sum(5 + 2 * rank if rank else 1 for _, rank in parameters):
+            raise TypeError("this version of Numba passes arguments in another way")
         address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
         return address, parameters, 0 if str(returned) == "none" else getattr(returned, "count", 1)
 

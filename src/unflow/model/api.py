@@ -190,9 +190,8 @@ class Model:
     def _predictor(self, key: str | tuple[str, ...]) -> _Predictor:
         name, *wanted = key if isinstance(key, tuple) else (key,)
         if name not in self.signatures:
-            present = (
-                f"it has {list(self.signatures)}" if self.signatures else "call model.run with tensor names"
-            )
+            run = "call model.run with tensor names, which `unflow inspect` suggests"
+            present = f"it has {list(self.signatures)}" if self.signatures else run
             raise InputError(f"the model has no signature {name!r}: {present}")
         signature = self.signatures[name]
         for output in wanted:
@@ -265,11 +264,17 @@ def _completed(inputs: Mapping[str, Any], signature: Signature) -> Mapping[str, 
         raise InputError(f"inputs must be a dict with the keys {list(expected)}, not {type(inputs).__name__}")
     missing = [name for name in expected if name not in inputs and name not in signature.defaults]
     problems = [f"input {name!r} ({expected[name]}) is missing" for name in missing]
+    strange = []
     for name in inputs:
         if name not in expected:
-            close = difflib.get_close_matches(str(name), missing or list(expected), n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {list(expected)}"
-            problems.insert(0, f"there is no input {name!r} ({hint})")
+            if close := difflib.get_close_matches(str(name), missing or list(expected), n=1):
+                problems.insert(0, f"there is no input {name!r} (did you mean {close[0]!r}?)")
+            else:
+                strange.append(name)
+    if strange:
+        problems.insert(0, f"there is no input {', '.join(map(repr, strange))} (it takes {list(expected)})")
+        if len(expected) == 1 and missing and expected[missing[0]].dtype == dtypes.string:
+            problems.append("if it takes tf.Examples, a pandas or Arrow table of features is made into those")
     if problems:
         raise InputError(f"signature {signature.name!r}: {'; '.join(problems)}")
     return {**signature.defaults, **inputs}

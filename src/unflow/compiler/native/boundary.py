@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,14 +15,14 @@ import numpy as np
 
 from unflow.compiler.native.ir import INT32, INT64, VOID, Code, Number, Value
 from unflow.compiler.native.jit import Library
-from unflow.dtypes import Array, DType
 
 WORD = 8
 _HEADER = object.__basicsize__
 _DATA, _RANK, _SIZES, _DTYPE, _FLAGS = (_HEADER + WORD * field for field in (0, 1, 2, 5, 6))
+_BYTES = bytes.__basicsize__ - 1
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # Places in NumPy's table of functions.
-_FAST_CALL = 0x80
+_NEW_FROM_DESCR, _FROM_ARRAY, _SET_BASE_OBJECT = 94, 109, 282  # Places in NumPy's table of functions.
+_NAME, _FAST_CALL = b"machine_code", 0x80
 _UNLOCKED_FROM = 16384
 """Work on fewer bytes takes less time than handing the lock to another thread and waiting for it."""
 
@@ -40,10 +41,6 @@ def _numpy(place: int) -> int:
     return ctypes.c_int64.from_address(table + WORD * place).value
 
 
-def _conformed(array: Array, dtype: DType) -> Array:
-    return np.asarray(array).astype(dtype, order="C", casting="no")
-
-
 class Helpers(NamedTuple):
     """The addresses of the functions below, which every compiled function calls."""
 
@@ -53,7 +50,6 @@ class Helpers(NamedTuple):
     free: int
     wrap: int
     finish: int
-    library: Library
 
 
 @functools.cache
@@ -63,7 +59,7 @@ def helpers() -> Helpers:
     library = Library(*functions)
     for forever in (destructor, library):  # Arrays can outlive the modules, as the interpreter ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(forever))
-    return Helpers(*(library.address(function.name) for function in functions), library)  # type: ignore[call-arg, arg-type]
+    return Helpers(*(library.address(function.name) for function in functions))
 
 
 def _begin(name: str, count: int) -> Code:
@@ -86,10 +82,8 @@ def _take() -> Code:
     with code.when(
         ~(code.equal(flags, _CONTIGUOUS_AND_ALIGNED) & code.equal(code.load(given + _DTYPE), dtype))
     ):
-        arguments = code.area().take(2 * WORD)
-        code.store(given, arguments)
-        code.store(dtype, arguments, 1)
-        copy = code.call(python("PyObject_Vectorcall"), id(_conformed), arguments, 2, 0)
+        code.call(python("Py_IncRef"), dtype, kind=VOID)
+        copy = code.call(_numpy(_FROM_ARRAY), given, dtype, code.value(_CONTIGUOUS_AND_ALIGNED, INT32))
         code.store(copy, slot)
         code.require(~code.equal(copy, 0))
     copy = code.load(slot)
@@ -111,7 +105,7 @@ def text_of(code: Code, item: Value, scratch: Value) -> tuple[Value, Value]:
     code.require(~code.equal(item, 0))
     is_bytes = _is(code, item, bytes)
     with code.when(is_bytes):
-        code.store(item + (bytes.__basicsize__ - 1), scratch)
+        code.store(item + _BYTES, scratch)
         code.store(code.load(item + _HEADER), scratch, 1)
     with code.when(~is_bytes):
         start = code.call(python("PyUnicode_AsUTF8AndSize"), item, scratch + WORD)
@@ -207,19 +201,11 @@ def new_tuple(code: Code, size: int, slot: Number) -> Value:
     return made
 
 
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 def as_builtin(address: int, needs: Any) -> Callable[..., Any]:
     """A Python function for code that takes (self, arguments, their count). It keeps `needs` alive."""
-    definition = _MethodDef(b"machine_code", address, _FAST_CALL, None)
+    # A PyMethodDef. The collector of cycles would clear a ctypes structure before the function is gone.
+    definition = struct.pack("PPiP", id(_NAME) + _BYTES, address, _FAST_CALL, 0)
     make = _python_function(
-        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_char_p, ctypes.py_object, ctypes.c_void_p
     )
-    return make(ctypes.addressof(definition), (definition, needs), None)
+    return make(definition, (definition, needs), None)

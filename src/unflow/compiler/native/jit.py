@@ -12,6 +12,7 @@ from unflow.compiler.native.ir import Code
 def _llvm() -> Any:
     from llvmlite import binding
 
+    binding.check_jit_execution()  # Some systems forbid it, and then it raises.
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding

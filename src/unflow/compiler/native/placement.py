@@ -15,7 +15,6 @@ from unflow.core.prims.recurrent import Recurrent
 from unflow.core.sizes import Dim, Size
 from unflow.core.values import Apply, Block, Staged, is_staged
 
-AVAILABLE = os.name == "posix" and sys.maxsize > 2**32 and sys.byteorder == "little"
 _FEWEST_STEPS = 24
 """So many are worth the 70 MB that LLVM takes, in a plan whose kernels do not load it anyway."""
 _LOOP_WEIGHT = 4
@@ -42,6 +41,11 @@ class Compiled(Region):
 
 class Lowerable(Compiled):
     lowers = True
+
+
+def is_available() -> bool:
+    suits = os.name == "posix" and sys.maxsize > 2**32 and sys.byteorder == "little"
+    return suits and os.environ.get("UNFLOW_MACHINE_CODE") != "0"
 
 
 def most_work(region: Region, threads: int) -> int:

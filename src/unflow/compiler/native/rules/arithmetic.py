@@ -98,7 +98,8 @@ def _gelu(m: Machine, x: Value, *, approximate: str) -> Value:
     if approximate == "tanh":
         return x * 0.5 * (tanh(m, (x + x * x * x * fused.GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1.0)
     z = m.intrinsic("fabs", x * math.sqrt(0.5))
-    t, series = 1.0 / (z * 0.5 + 1.0), 0.0
+    t = 1.0 / (z * 0.5 + 1.0)
+    series: Number = 0.0
     for factor in _erfc_series():
         series = m.intrinsic("fmuladd", t, series, factor)
     tail = t * exp(m, m.intrinsic("fmuladd", z, -z, series)) * 0.5

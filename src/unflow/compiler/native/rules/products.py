@@ -28,8 +28,8 @@ def _multiplier(static_width: int | None) -> Library:
     """`multiply(out, a, b, bias, height, depth, width)`, which all products of one width share."""
     code = Code("multiply", 7)
     code.next_part()
-    out, a, b, bias, height, depth, width = code.params
-    width = static_width or width
+    out, a, b, bias, height, depth, given_width = code.params
+    width: Number = static_width or given_width
 
     def step(top: Number, columns: Number, at: Value, *totals: Value) -> list[Value]:
         weights = code.load(b, at * width + columns, FLOAT)
