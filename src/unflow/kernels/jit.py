@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from unflow.collector import collecting_rarely
 from unflow.dtypes import DType
 from unflow.kernels import intrinsics
 
@@ -59,6 +60,7 @@ class Kernel:
         return self.compiled(*arguments)
 
     @functools.cached_property
+    @collecting_rarely()
     def compiled(self) -> Any:
         import numba
 

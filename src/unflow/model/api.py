@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unflow import dtypes
+from unflow.collector import collecting_rarely
 from unflow.compiler.evaluator import Evaluator, Schedule
 from unflow.compiler.plan import Options
 from unflow.compiler.printing import format_block
@@ -32,6 +33,7 @@ MOST_ENTRIES = 64
 """How many combinations of feeds and fetches stay compiled. The oldest makes room."""
 
 
+@collecting_rarely()
 def load(
     path: str | os.PathLike[str],
     tags: str | Iterable[str] | None = None,
@@ -212,6 +214,7 @@ class Model:
         fetches = [part.tensor for spec in outputs.values() for part in spec.components or [spec]]
         return self._entry(what, feeds, fetches, [])
 
+    @collecting_rarely()
     def _entry(
         self,
         what: str,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unflow.collector import collecting_rarely
 from unflow.compiler import pipeline
 from unflow.compiler.evaluator import Evaluator, Schedule
 from unflow.compiler.hints import Hints, WrongGuess, observe
@@ -143,7 +144,8 @@ class Entry:
             if assumption not in self.variants:
                 if len(self.variants) >= MOST_VARIANTS:
                     return self._uncompiled(any(each.uses_state for each in self.variants.values()))
-                self.variants[assumption] = self._compile(assumption)
+                with collecting_rarely():
+                    self.variants[assumption] = self._compile(assumption)
             return self.variants[assumption]
 
     def _compile(self, assumption: Assumption) -> Variant:

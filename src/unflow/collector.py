@@ -1,0 +1,27 @@
+"""Keeps Python's collector of cycles from walking a compiler's objects again and again."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_RARELY = 50_000
+"""New objects between collections. At Python's own rate, they take a quarter of the time to compile."""
+_changing = threading.Lock()
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """The setting is the whole process's, so of several threads only the first changes it."""
+    if not _changing.acquire(blocking=False):
+        yield
+        return
+    before = gc.get_threshold()
+    try:
+        gc.set_threshold(before[0] and max(before[0], _RARELY), *before[1:])
+        yield
+    finally:
+        gc.set_threshold(*before)
+        _changing.release()
