@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from oracle import assert_same, check, floats, load_graph, strings
+from oracle import MODES, assert_same, check, floats, load_graph, strings
 
 import unflow
 from unflow.compiler import runtime
@@ -162,9 +162,10 @@ def test_large_products_go_to_onnx_runtime(monkeypatch):
         assert len(opened) == sessions
 
 
-def test_results_are_the_callers_own(alone):
+@pytest.mark.parametrize("mode", MODES)
+def test_results_are_the_callers_own(mode):
     x = floats(300)
-    call = as_model(lambda x: [y := x * 2, tf.reshape(y, [-1, 3]), x[1:]], (tf.float32, [None]))
+    call = as_model(lambda x: [y := x * 2, tf.reshape(y, [-1, 3]), x[1:]], (tf.float32, [None]), mode=mode)
     doubled, rows, rest = call(x)
     del call
     gc.collect()

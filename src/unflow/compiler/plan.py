@@ -81,6 +81,10 @@ class Plan:
         if not all(isinstance(step, Region) for step in self.steps[block]):
             self.run = np.errstate(all="ignore")(self.run)
         self._reserves = writer.reserves
+        made = {x for step in self.steps[block] if isinstance(step, Region) for x in step.outputs}
+        new = {x for x in block.results if type(x) is Staged and x in made}
+        self.gives_new_arrays = len(new) == len(block.results)
+        """Whether no result can share memory with an input, a constant or another result."""
 
     def prepare(self) -> None:
         """Compile now what only a large call needs."""
@@ -238,9 +242,7 @@ class _Body:
     def _machine_code(self, region: placement.Compiled, depth: int) -> None:
         writer, arguments, marks = self.writer, self.listed(region.inputs), None
         if writer.probe and (marks := writer.probe.marks(region)) is None:
-            return (
-                self._region(region, depth) if writer.probe.lowers(region) else self._on_host(region, depth)
-            )
+            return (self._region if writer.probe.lowers(region) else self._on_host)(region, depth)
         try:
             most_work = placement.most_work(region, writer.options.threads) if region.lowers else None
             function = compile_region(region, most_work, marks)
@@ -248,7 +250,7 @@ class _Body:
             if writer.options.strict:
                 raise
             log.debug("some steps cannot be machine code", exc_info=True)
-            return self._region(region, depth) if region.lowers else self._on_host(region, depth)
+            return (self._region if region.lowers else self._on_host)(region, depth)
         otherwise: Callable[..., Any] = functools.partial(runtime.replay, region)
         if region.lowers:
             writer.reserves.append(otherwise := runtime.Reserve(region, self._threads(region), writer.shared))

@@ -50,7 +50,7 @@ def replay(region: Region, *arguments: Array) -> list[Array]:
             except Exception as error:
                 raise apply.node.blame(error) from error.__cause__
             values.update(zip(apply.outputs, results if type(results) is tuple else [results]))
-    return [values[output] for output in region.outputs]
+    return [values[output].copy() for output in region.outputs]  # As a session's, they are new.
 
 
 class Threads(NamedTuple):

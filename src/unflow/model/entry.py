@@ -87,7 +87,7 @@ class Entry:
             results = variant.run(*values)
         except Exception as error:
             raise self._explain(error, variant, values) from error.__cause__
-        return [result if result.flags.writeable else result.copy() for result in results]
+        return list(results) if variant.plan and variant.plan.gives_new_arrays else _unshared(results, values)
 
     def _call_locked(self, variant: Variant, values: Sequence[Array]) -> list[Array]:
         # Copies both ways, since a variable may keep what it is given and what it gives.
@@ -208,6 +208,21 @@ class Entry:
             for feed, value in zip(self.feeds, values)
         }
         return self.evaluator.run(self.schedule, [by_port[port] for port in self.schedule.fed])
+
+
+def _unshared(results: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """The caller may write to any of these, and to the inputs."""
+    taken = {id(_owner(x)) for x in inputs}
+    unshared = []
+    for result in results:
+        owner = id(_owner(result))
+        unshared.append(result.copy() if owner in taken or not result.flags.writeable else result)
+        taken.add(owner)
+    return unshared
+
+
+def _owner(array: Array) -> Array:
+    return array.base if type(array.base) is np.ndarray else array
 
 
 def _conforms(shape: tuple[int, ...], declared: tuple[int | None, ...] | None) -> bool:

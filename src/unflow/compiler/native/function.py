@@ -19,6 +19,7 @@ from unflow.dtypes import Array
 
 _DEAREST_FORMULA = 24
 _DEEPEST_FORMULA = 32
+_READ_SIZES = (p.sizes, p.size_check)
 
 
 def compile_region(
@@ -36,9 +37,7 @@ def compile_region(
 
 
 def _touches_objects(apply: Apply) -> bool:
-    return apply.primitive not in (p.sizes, p.size_check) and any(
-        x.dtype.hasobject for x in operands_of(apply)
-    )
+    return apply.primitive not in _READ_SIZES and any(x.dtype.hasobject for x in operands_of(apply))
 
 
 class _Translation:
@@ -47,7 +46,7 @@ class _Translation:
         self.grids: dict[Staged, Grid] = {}
         self.sizes: dict[str, Number] = {}
         self.depths: dict[Staged, int] = {}
-        readers = [apply for apply in region.applies if apply.primitive not in (p.sizes, p.size_check)]
+        readers = [apply for apply in region.applies if apply.primitive not in _READ_SIZES]
         self.uses = collections.Counter(x for apply in readers for x in dict.fromkeys(apply.inputs()))
         self.uses.update(region.outputs)
 

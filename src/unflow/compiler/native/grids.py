@@ -84,7 +84,7 @@ class Buffer(Grid):
         super().__init__(dtype, shape, self._load)
         self.code, self._address, self.memory = code, address, memory
         self.whole = whole
-        """Whether it fills its memory, which can then become a result's."""
+        """Whether it fills memory from the heap, which can then become a result's."""
         self.known: Sequence[Number] | Array | None = None
         self.fixed = False
         """Whether all its elements are there from the start, and never change."""

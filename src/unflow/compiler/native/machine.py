@@ -33,7 +33,8 @@ class Machine(Code):
         self.work: list[Number] = []
         """The multiplications, or their like, that ONNX Runtime would do faster."""
         self.needs_lock = True
-        self._stack, self._memory_slots, self._object_slots = self.area(), self.area(), self.area()
+        self._stack = self.area()
+        self._memory_slots, self._object_slots = self._slots = self.area(), self.area()
         self._thread, self._returned = self._stack.take(WORD), self._stack.take(4 * WORD)
         self._heap: list[Memory] = []
 
@@ -60,12 +61,7 @@ class Machine(Code):
 
     def own(self, x: Grid, others: Sequence[Buffer]) -> Buffer:
         """`x` in memory that can be handed over, and that none of the others has."""
-        if (
-            isinstance(x, Buffer)
-            and x.whole
-            and x.memory.slot is not None
-            and all(x.memory is not y.memory for y in others)
-        ):
+        if isinstance(x, Buffer) and x.whole and all(x.memory is not y.memory for y in others):
             return x
         self.write(out := self._on_heap(x.shape, x.dtype), x)
         return out
@@ -86,14 +82,10 @@ class Machine(Code):
                 self.store(size, sizes, axis)
             arguments = made, position, x.memory.slot, self._address_of(x.dtype), x.ndim, sizes
             self.require_equal(self.call(self.helpers.wrap, *arguments), 1)
-        slots = [
-            each
-            for area in (self._memory_slots, self._object_slots)
-            for each in (area.start, area.size // WORD)
-        ]
+        memory_slots, object_slots = ((area.start, area.size // WORD) for area in self._slots)
         for scope, result in ((last, made), (self.failure, id(None))):
             self.scope = scope
-            self.give(self.call(self.helpers.finish, self._thread, *slots, result))
+            self.give(self.call(self.helpers.finish, self._thread, *memory_slots, *object_slots, result))
 
     def note_time(self, marks: Array | None, position: int) -> None:
         if marks is not None:
@@ -116,14 +108,11 @@ class Machine(Code):
         """No size is negative, and loops over them all end soon, even where one is zero."""
         count = math.prod(max(size, 1) for size in shape if type(size) is int)
         self.require(count <= MOST_ELEMENTS and all(size >= 0 for size in shape if type(size) is int))
-        for size in shape:
-            if type(size) is not int:
-                self.require(
-                    self.within(size, (MOST_ELEMENTS // count if type(count) is int else MOST_ELEMENTS) + 1)
-                )
-                if type(count) is not int:
-                    self.require(self.larger(size, 1) * count <= MOST_ELEMENTS)
-                count = self.larger(size, 1) * count
+        for size in (size for size in shape if type(size) is not int):
+            most = MOST_ELEMENTS // count if type(count) is int else MOST_ELEMENTS
+            self.require(self.within(size, most + 1))
+            self.require(type(count) is int or self.larger(size, 1) * count <= MOST_ELEMENTS)
+            count = self.larger(size, 1) * count
 
     def empty(self, shape: Index, dtype: DType) -> Buffer:
         size = math.prod(shape) * dtype.itemsize
@@ -215,10 +204,8 @@ class Machine(Code):
             else:
                 self.require(self.equal(size, wanted) | self.equal(size, 1))
                 steps.append(self.widen(self.equal(size, wanted)))
-        repeated = [size for size in x.shape if not is_one(size)] != [
-            size for size in shape if not is_one(size)
-        ]
-        x = self.stored(x) if x.cost and repeated else x
+        before, after = ([size for size in each if not is_one(size)] for each in (x.shape, shape))
+        x = self.stored(x) if x.cost and before != after else x  # Or it would be computed again and again.
         return x.moved(shape, lambda index: [at * step for at, step in zip(index[extra:], steps)])
 
     def map(self, formula: Callable[..., Value], dtype: DType, *operands: Grid, cost: int = 1) -> Grid:

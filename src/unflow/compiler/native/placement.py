@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import sys
@@ -13,7 +12,7 @@ from unflow.compiler.partition import Region, Users, alternate, region_of, users
 from unflow.core import prims as p
 from unflow.core.prims.recurrent import Recurrent
 from unflow.core.sizes import Dim, Size
-from unflow.core.values import Apply, Block, Staged, is_staged
+from unflow.core.values import Apply, Block, Staged, is_staged, producer
 
 _FEWEST_STEPS = 24
 """So many are worth the 70 MB that LLVM takes, in a plan whose kernels do not load it anyway."""
@@ -27,6 +26,8 @@ _WORK_A_STEP = 100_000
 _STEPS_A_CALL = 15
 _USUAL_LENGTH = 32
 _ONE_THREAD_FACTOR = 8
+_VIEWS = (p.regroup_p, p.reshape_p, p.slice_p, p.transpose_p, p.broadcast_p)
+"""NumPy copies nothing for these, and machine code copies all that it hands on."""
 
 
 class Compiled(Region):
@@ -70,25 +71,21 @@ def place(block: Block, steps: Sequence[Apply | Region], exported: set[Staged]) 
     """`steps`, with whole regions and runs of host steps as `Compiled` wherever all have rules."""
     users = users_in(block)
     placed: list[Apply | Region] = []
-    for is_region, group in itertools.groupby(steps, lambda step: isinstance(step, Region)):
-        run: list = list(group)  # type: ignore[type-arg]
-        if is_region:
-            placed += [Lowerable(*region) if _fits(region) else region for region in run]
+    waiting: list[Apply] = []
+    for step in steps:
+        if isinstance(step, Region):
+            placed += [*_host_runs(waiting, users, exported), Lowerable(*step) if _fits(step) else step]
+            waiting = []
         else:
-            placed += _host_runs(run, users, exported)
-    return placed
+            waiting.append(step)
+    return placed + _host_runs(waiting, users, exported)
 
 
 def _fits(region: Region) -> bool:
     heavy = [apply for apply in region.applies if apply.primitive.heavy]
     weights = sum({id(x): x.size for apply in heavy for x in apply.operands if not is_staged(x)}.values())
-    if (
-        len(region.applies) > _LONGEST_RUN
-        or weights > _MOST_WEIGHTS
-        or not all(map(has_rule, region.applies))
-    ):
-        return False
-    return _usual_work(region) <= most_work(region, threads=2)
+    is_small = len(region.applies) <= _LONGEST_RUN and weights <= _MOST_WEIGHTS
+    return is_small and all(map(has_rule, region.applies)) and _usual_work(region) <= most_work(region, 2)
 
 
 def _usual_work(region: Region) -> int:
@@ -103,30 +100,29 @@ def _usual_work(region: Region) -> int:
         for x in apply.outputs:
             sizes = *x.shape, *inner
             unknown = {symbol for size in sizes if isinstance(size, Size) for symbol in size.symbols()}
-            total += math.prod(size for size in sizes if type(size) is int) * _USUAL_LENGTH ** max(
-                len(unknown) - 1, 0
-            )
+            lengths = [_USUAL_LENGTH] * (len(unknown) - 1)
+            total += math.prod([size for size in sizes if type(size) is int] + lengths)
     return total
 
 
 def _host_runs(applies: list[Apply], users: Users, exported: set[Staged]) -> list[Apply | Region]:
     chosen = set(filter(has_rule, applies))
+    for apply in filter(chosen.__contains__, reversed(applies)):
+        handed_on = [x for x in apply.outputs if x in exported or not chosen.issuperset(users[x])]
+        is_mere_view = apply.primitive in _VIEWS and producer(apply.operands[0]) not in chosen
+        if _holds_objects(handed_on) or (is_mere_view and chosen.isdisjoint(users[apply.outputs[0]])):
+            chosen.remove(apply)
     while True:
         steps: list[Apply | Region] = []
         for is_chosen, group in alternate(applies, chosen):
-            if not is_chosen:
-                steps += group
-                continue
-            for start in range(0, len(group), _LONGEST_RUN):
-                steps.append(Compiled(*region_of(group[start : start + _LONGEST_RUN], users, exported)))
-        # Machine code borrows the caller's strings, and so cannot hand them on.
-        leaking = {
-            x.producer
-            for step in steps
-            if isinstance(step, Region)
-            for x in step.outputs
-            if x.dtype.hasobject
-        }
+            runs = (group[start : start + _LONGEST_RUN] for start in range(0, len(group), _LONGEST_RUN))
+            steps += [Compiled(*region_of(run, users, exported)) for run in runs] if is_chosen else group
+        leaking = [step for step in steps if isinstance(step, Region) and _holds_objects(step.outputs)]
         if not leaking:
             return steps
-        chosen -= leaking
+        chosen -= {apply for step in leaking for apply in step.applies if _holds_objects(apply.outputs)}
+
+
+def _holds_objects(values: Sequence[Staged]) -> bool:
+    """Machine code borrows the caller's strings, and so cannot hand them on."""
+    return any(x.dtype.hasobject for x in values)

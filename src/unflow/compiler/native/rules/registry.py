@@ -13,6 +13,7 @@ from unflow.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 _HIGHEST_RANK = 6
+_LARGEST_COPY = 2**20
 
 
 class Rule(NamedTuple):
@@ -48,13 +49,18 @@ def operands_of(apply: Apply) -> tuple[Tensor, ...]:
     return apply.operands[:1] if apply.primitive is p.check else apply.operands
 
 
+def _is_readable(constant: Tensor) -> bool:
+    """In place, or from a small copy."""
+    return not constant.dtype.hasobject and (constant.flags.c_contiguous or constant.size <= _LARGEST_COPY)
+
+
 def has_rule(apply: Apply) -> bool:
     found, operands = RULES.get(apply.primitive), operands_of(apply)
     return bool(
         found
         and is_typed(*operands, *apply.outputs)
         and all(x.dtype in KINDS and x.ndim <= _HIGHEST_RANK for x in (*operands, *apply.outputs))
-        and not any(x.dtype.hasobject and not is_staged(x) for x in operands)
+        and all(is_staged(x) or _is_readable(x) for x in operands)
         and operands[0].dtype in found.dtypes
         and (found.when is None or found.when(*apply.operands, **apply.params))
     )
