@@ -251,3 +251,13 @@ def test_a_frozen_graphs_likely_outputs_are_exported(tmp_path):
         tf.nn.softmax(v1.placeholder(tf.float32, [None, 3], "x"), name="probs")
     written = unflow.export_onnx(freeze(tmp_path / "graph.pb", graph), tmp_path / "out.onnx")
     assert (list(written.inputs), list(written.outputs)) == (["x"], ["probs"])
+
+
+def test_angles_follow_the_signs_of_zeros_and_infinities(path):
+    edges = np.float32([0.0, -0.0, 1, -1, np.inf, -np.inf, 1e-30, -3])
+    agrees(path, lambda y, x: tf.atan2(y, x), np.meshgrid(edges, edges))
+
+
+def test_integer_products_are_exact(path):
+    large, empty = np.int64([[2**31 + 1, 2**30 + 1, 3], [-1, 1, 1]]), np.zeros((2, 0), np.int64)
+    agrees(path, lambda x: [tf.reduce_prod(x, axes) for axes in (0, 1, None)], [large], [empty])

@@ -11,7 +11,7 @@ import numpy as np
 from unflow.compiler.standard_onnx.writer import FORMS, Writer, form
 from unflow.core import prims as p
 from unflow.core.prims.resize import resize
-from unflow.core.values import Tensor
+from unflow.core.values import Tensor, Type
 from unflow.dtypes import DType, bool_, float32, int32, int64
 
 _ZERO, _ONE = np.zeros((), int64), np.ones((), int64)
@@ -45,9 +45,12 @@ def _near_zero(g: Writer, x: Tensor, square: float, cube: float, elsewhere: Any)
 
 
 def _arctan2(g: Writer, y: Tensor, x: Tensor) -> Any:
-    half_turn = g.Where(g.Less(y, _f(0)), _f(-math.pi), _f(math.pi))
-    slope = g.Where(g.And(g.Equal(y, _f(0)), g.Equal(x, _f(0))), _f(0), g.Div(y, g.Abs(x)))
-    return g.Where(g.Less(x, _f(0)), g.Sub(half_turn, g.Atan(slope)), g.Atan(slope))
+    def is_negative(value: Tensor) -> Any:  # Also -0, whose sign decides between pi and -pi.
+        return g.Less(g.Add(value, g.Reciprocal(value)), _f(0))
+
+    half_turn = g.Where(is_negative(y), _f(-math.pi), _f(math.pi))
+    slope = g.Where(g.Equal(g.Abs(y), g.Abs(x)), g.Sign(y), g.Div(y, g.Abs(x)))  # 0 / 0 and inf / inf too.
+    return g.Where(is_negative(x), g.Sub(half_turn, g.Atan(slope)), g.Atan(slope))
 
 
 _on_float32("erfc", _erfc)
@@ -116,7 +119,22 @@ def _integer_sum(g: Writer, x: Tensor, *, axes: tuple[int, ...]) -> Any:
 
 @form("reduce_prod")
 def _integer_product(g: Writer, x: Tensor, *, axes: tuple[int, ...]) -> Any:
-    return g.ReduceProd(x, g.int64s(axes), keepdims=0) if x.dtype in p.INTEGERS else None
+    """The runtime's ReduceProd goes through doubles, which hold any int32 but round an int64."""
+    if x.dtype != int64:
+        return g.ReduceProd(x, g.int64s(axes), keepdims=0) if x.dtype in p.INTEGERS else None
+
+    def along(factors: Any, axis: int, rank: int) -> Any:
+        def step(index: Any, product: Any) -> list[Any]:
+            return [g.Mul(product, g.Gather(factors, index, axis=axis))]
+
+        count = g.Gather(g.Shape(factors), np.array(axis, int64))
+        ones = g.Expand(_ONE, g.Concat(g.Shape(factors, end=axis), g.Shape(factors, start=axis + 1), axis=0))
+        return g.repeat(count, step, [ones], [Type(int64, (None,) * (rank - 1))])[0]
+
+    total: Any = x
+    for done, axis in enumerate(reversed(axes)):
+        total = along(total, axis, x.ndim - done)
+    return total
 
 
 # A plan keeps these on the host where NumPy is quicker, or words an error better.
