@@ -253,3 +253,9 @@ def test_a_frozen_graph_is_scored_by_its_tensors_names(predict):
     assert predict(model, rows, *vector, "--column", "scale=c", "--outputs", "scaled") == {
         "scaled": [[10, 20], [300, 400]]
     }
+
+
+def test_a_bad_cell_among_a_vectors_columns_is_named(predict):
+    rows = predict.file("a.csv", "a,b\n1,2\n3,x\n")
+    said = predict.fails(toolbox(), rows, "--signature", "vector", "--column", "x=a,b")
+    assert "row 3, column 'b': 'x' is not a number" in said

@@ -190,6 +190,7 @@ WRITERS = {
     "plain.json": lambda path, request: path.write_text(json.dumps(request, indent=1), "utf-8-sig"),
     "columns.txt": lambda path, request: path.write_text(json.dumps({"inputs": request})),
     "rows.jsonl": lambda path, _: path.write_text(f"{json.dumps({'instances': ROWS})}\r\n\r\n" * 2),
+    "list.json": lambda path, request: path.write_text(json.dumps([request, request])),
     "arrays.npz": lambda path, request: np.savez(path, **request),
     "warm_up.bin": write_eas,
 }

@@ -23,12 +23,14 @@ from unflow.model.api import DEFAULT_SIGNATURE
 from unflow.model.tables.arrow import from_numpy, plain
 from unflow.model.tables.caller import Binding, Caller, caller_for, caller_for_graph
 from unflow.model.tables.cells import Uneven
-from unflow.model.tables.matching import BadRows, find, no_column
+from unflow.model.tables.matching import BadRows, Finder, no_column
 from unflow.model.tables.numbers import Dialect
 
 _MOST_BATCH_ROWS = 512
 _BATCH_BYTES = 512 << 10
 _BATCHES_PER_TASK = 16
+_SMALL_PART_BYTES = 16 << 10
+"""Below this, starting threads takes longer than scoring."""
 _ROW_FAULTS = ("INVALID_ARGUMENT", "OUT_OF_RANGE", "DATA_LOSS")
 
 
@@ -67,7 +69,7 @@ class Scorer:
         pool, most = None, 2 * self.threads
         try:
             for task in self._tasks(part):
-                if pool is None and self._is_stateless:
+                if pool is None and part.size not in range(1, _SMALL_PART_BYTES) and self._is_stateless:
                     pool = ThreadPoolExecutor(self.threads)
                 if pool is None:  # Calls that change the model's state must keep their order.
                     yield self._checked(task.run())
@@ -123,7 +125,7 @@ class Scorer:
         keep = self.settings.keep
         if rows.files and FILE_COLUMN not in caller.outputs:
             keep = tuple(dict.fromkeys([FILE_COLUMN, *keep]))
-        places: dict[str, Any] = {name: find(name, names, keep) for name in keep}
+        places: dict[str, Any] = dict(zip(keep, map(Finder(names, keep), keep)))
         if absent := [name for name, at in places.items() if at is None]:
             raise no_column(absent, names, names)
         return _Columns(binding, places)

@@ -202,7 +202,7 @@ def read_requests(source: Requests) -> Iterator[Request]:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """One JSON value, or one after another."""
+    """One JSON object, one after another, or an array of them."""
 
     def unique(pairs: list[tuple[str, Any]]) -> Any:
         if len(named := dict(pairs)) < len(pairs):
@@ -212,7 +212,7 @@ def _documents(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(object_pairs_hook=unique), 0
     while (space := _SPACE.match(text, position)) and space.end() < len(text):
         document, position = decoder.raw_decode(text, space.end())
-        yield document
+        yield from document if isinstance(document, list) else [document]
 
 
 def _from_json(document: Any) -> Request:

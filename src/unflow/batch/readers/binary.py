@@ -41,11 +41,13 @@ def read_parquet(stream: IO[bytes], groups: range | None, request: Request) -> I
     start = done = sum(counts[: groups.start])
     if not sum(counts):
         yield Rows(file.schema_arrow.empty_table(), numbered(1, 0))
-    for group in groups:
-        size = metadata.row_group(group).total_byte_size
-        step = min(_MOST_ROWS, max(1, 2 * BLOCK_BYTES * counts[group] // max(size, 1)))
-        for batch in file.iter_batches(step, [group], wanted) if counts[group] else ():
-            progress = (done - start + batch.num_rows) / (sum(counts) - start)
+    sizes = {group: metadata.row_group(group).total_byte_size for group in groups if counts[group]}
+    total = sum(counts) - start
+    for together in _in_blocks(sizes, sizes.get):  # Small row groups share their batches.
+        rows, size = sum(counts[group] for group in together), sum(sizes[group] for group in together)
+        step = min(_MOST_ROWS, max(1, 2 * BLOCK_BYTES * rows // max(size, 1)))
+        for batch in file.iter_batches(step, together, wanted):
+            progress = (done - start + batch.num_rows) / total
             yield Rows(pa.Table.from_batches([batch]), numbered(done + 1, batch.num_rows), progress=progress)
             done += batch.num_rows
 

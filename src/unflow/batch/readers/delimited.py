@@ -169,7 +169,7 @@ class _Parser:
             size = 2 * len(data) + 1 if careful else _ARROW_BLOCK_BYTES
             return pyarrow.csv.read_csv(
                 pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(use_threads=not careful, block_size=size, column_names=names),
+                pyarrow.csv.ReadOptions(use_threads=len(data) > size, block_size=size, column_names=names),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.layout.delimiter,
                     quote_char=self.request.settings.quotes and '"',

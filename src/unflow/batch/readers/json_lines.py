@@ -13,7 +13,7 @@ import pyarrow.json
 
 from unflow.batch.readers.rows import NOT_UTF8, Problem, Request, Rows, numbered, text_reader, whole_lines
 from unflow.errors import FileError, InputError
-from unflow.model.tables.matching import find, folded
+from unflow.model.tables.matching import Finder, folded
 from unflow.model.tables.numbers import shown
 
 _ABSENT = object()
@@ -111,7 +111,7 @@ class _Reader:
                     json.dumps(record, ensure_ascii=False).encode()
                 order = tuple(record)
                 if order not in keys_by_order:
-                    places = [find(name, order, self.names) for name in self.names]
+                    places = map(Finder(order, self.names), self.names)
                     keys_by_order[order] = [None if at is None else order[at] for at in places]
                 records[number] = [_ABSENT if key is None else record[key] for key in keys_by_order[order]]
             except UnicodeError as error:

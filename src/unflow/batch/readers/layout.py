@@ -42,21 +42,28 @@ def detect(block: bytes, request: Request, usual: str) -> Layout:
     lines = block[: max(_SAMPLE_BYTES, block.find(b"\n") + 1)].splitlines(keepends=True)
     text = [line.decode(errors="replace") for line in lines]
 
-    def parse(delimiter: str, start: int, most: int, padded: bool = True) -> list[tuple[list[str], int]]:
+    def parse(delimiter: str, start: int, most: int) -> list[tuple[list[str], int]]:
         quoting: Any = csv.QUOTE_MINIMAL if settings.quotes else csv.QUOTE_NONE
-        reader = csv.reader(text[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=padded)
+        reader = csv.reader(text[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=True)
         rows = []
         with contextlib.suppress(csv.Error):  # A huge cell ends the sample.
             for cells in itertools.islice(reader, most):
                 rows.append((cells, reader.line_num))
         return rows
 
-    candidates = [
-        _Header(len({folded(cell) for cell in cells if cell in request}), row, cells, delimiter, end)
-        for delimiter in settings.delimiter or usual + _DELIMITERS.replace(usual, "")
-        for row, (cells, end) in enumerate(parse(delimiter, 0, _MOST_TITLE_ROWS), 1)
-        if any(cell.strip() for cell in cells)
-    ]
+    def headers(most: int) -> list[_Header]:
+        return [
+            _Header(len(request.dtypes.keys() & map(folded, cells)), row, cells, delimiter, end)
+            for delimiter in settings.delimiter or usual + _DELIMITERS.replace(usual, "")
+            for row, (cells, end) in enumerate(parse(delimiter, 0, most), 1)
+            if any(cell.strip() for cell in cells)
+        ]
+
+    candidates = headers(1)
+    # No later row can beat a first that has every name. Features stand in for the input that holds them.
+    every = max(2, len(request.dtypes) - bool(request.caller.features))
+    if all(each.matches < every for each in candidates):
+        candidates = headers(_MOST_TITLE_ROWS)
     if not candidates:
         raise InputError("it has no header")
     header = max(candidates, key=lambda each: (each.matches, -each.row, len(each.cells)))

@@ -23,7 +23,7 @@ from unflow.model.probing import program_for
 from unflow.model.tables import examples
 from unflow.model.tables.arrow import is_text, plain, to_numpy
 from unflow.model.tables.cells import Cells, by_row, dense_shape, read_cells, require_count
-from unflow.model.tables.matching import BadRows, Want, find, listed, no_column
+from unflow.model.tables.matching import BadRows, Finder, Want, listed, no_column
 from unflow.model.tables.numbers import Dialect, is_blank, refuse
 from unflow.model.tables.packed import Buffer, PackedEntry
 from unflow.signatures import Signature, TensorSpec
@@ -94,9 +94,9 @@ class Caller:
 
     def bind(self, columns: Sequence[str], renamed: Mapping[str, Sequence[str]]) -> Binding:
         def sources(wants: Sequence[Want]) -> dict[Want, list[int]]:
-            names, found = {want.name for want in wants}, dict[Want, Any]()
+            find, found = Finder(columns, {want.name for want in wants}), dict[Want, Any]()
             for want in wants:
-                found[want] = [find(name, columns, names) for name in renamed.get(want.name, [want.name])]
+                found[want] = list(map(find, renamed.get(want.name, [want.name])))
             return {want: places for want, places in found.items() if None not in places}
 
         wants, found, as_examples = self.inputs, sources(self.inputs), False
@@ -109,7 +109,8 @@ class Caller:
             names = [name for want in needed for name in renamed.get(want.name, [want.name])]
             used = {at for places in found.values() for at in places}
             unused = [column for at, column in enumerate(columns) if at not in used]
-            raise no_column([name for name in names if find(name, columns) is None] or names, columns, unused)
+            find = Finder(columns)
+            raise no_column([name for name in names if find(name) is None] or names, columns, unused)
         if as_examples and (new := [want.name for want in absent if want.name not in self._told]):
             self._told.update(new)
             log.warning("there is no column %s, so the model's defaults are used", listed(new))
@@ -191,16 +192,23 @@ def _blaming(table: pa.Table, places: Sequence[int]) -> Iterator[None]:
 def _cells(table: pa.Table, places: Sequence[int], want: Want, dialect: Dialect) -> Cells:
     if len(places) == 1:
         return read_cells(plain(table.column(places[0])), want, dialect)
-    parts, rows = [], table.num_rows
-    for at in places:
-        with _blaming(table, [at]):
-            parts.append(read_cells(plain(table.column(at)), want._replace(shape=()), dialect))
-            require_count(parts[-1], ())
-    columns, splits = [part.values for part in parts], (np.arange(rows + 1) * len(places),)
-    if want.dtype.hasobject:
-        order = np.arange(rows * len(places)).reshape(len(places), rows).T.ravel()
-        return Cells(pa.concat_arrays(columns).take(order), splits)
-    return Cells(np.stack(columns, 1).ravel(), splits)
+
+    def single(column: pa.Array) -> Any:
+        cells = read_cells(column, want._replace(shape=()), dialect)
+        require_count(cells, ())
+        return cells.values
+
+    columns, rows = [plain(table.column(at)) for at in places], table.num_rows
+    try:  # Together if they can be, since a vector may have thousands of columns.
+        values = single(pa.concat_arrays(columns))
+    except (InputError, pa.ArrowException):
+        parts = []
+        for at, column in zip(places, columns):
+            with _blaming(table, [at]):
+                parts.append(single(column))
+        values = pa.concat_arrays(parts) if want.dtype.hasobject else np.concatenate(parts)
+    by_rows = np.arange(rows * len(places)).reshape(len(places), rows).T.ravel()
+    return Cells(values.take(by_rows), (np.arange(rows + 1) * len(places),))
 
 
 def _feature(table: pa.Table, places: Sequence[int], want: Want, dialect: Dialect) -> tuple[Cells, Array]:

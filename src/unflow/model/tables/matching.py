@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import difflib
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -42,16 +43,23 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def find(name: str, columns: Sequence[str], others: Collection[str] = ()) -> int | None:
-    """The column of that very name, or else in another case or with spaces, unless it is one of `others`."""
-    found = [at for at, column in enumerate(columns) if column == name]
-    if not found:
-        key = folded(name)
-        found = [at for at, column in enumerate(columns) if folded(column) == key and column not in others]
-    if len(found) > 1:
-        both = " and ".join(f"{columns[at]!r} (column {at + 1})" for at in found[:_MOST_LISTED])
-        raise InputError(f"{name!r} could be any of {both}. Rename or remove all but one")
-    return found[0] if found else None
+class Finder:
+    """The column of a name, or else of that name in another case or with spaces, unless among `others`."""
+
+    def __init__(self, columns: Sequence[str], others: Collection[str] = ()) -> None:
+        self._columns, self._others = columns, others
+        self._places = collections.defaultdict(list)
+        for at, column in enumerate(columns):
+            self._places[folded(column)].append(at)
+
+    def __call__(self, name: str) -> int | None:
+        columns, alike = self._columns, self._places.get(folded(name), [])
+        found = [at for at in alike if columns[at] == name]
+        found = found or [at for at in alike if columns[at] not in self._others]
+        if len(found) > 1:
+            both = " and ".join(f"{columns[at]!r} (column {at + 1})" for at in found[:_MOST_LISTED])
+            raise InputError(f"{name!r} could be any of {both}. Rename or remove all but one")
+        return found[0] if found else None
 
 
 def listed(names: Sequence[str]) -> str:
