@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from unflow.errors import Error
+from unflow.errors import Error, FileError
 from unflow.formats.files import StrPath
 
 
@@ -22,6 +22,8 @@ def resolve_inside(folder: StrPath, name: StrPath | bytes) -> Path:
     # At a loop of links, realpath gives up and leaves the later links unresolved.
     is_resolved = target == Path(os.path.realpath(target))
     if is_resolved and (target.is_relative_to(root) or _is_cached_with(root, target)):
+        if os.path.exists(target) and not os.path.isfile(target) and not os.path.isdir(target):
+            raise FileError(f"the model names {text!r}, which is not a regular file")  # A pipe may never end.
         return target
     raise Error(
         f"the model names the file {text!r}, which leads outside its folder {folder}. "

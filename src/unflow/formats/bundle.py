@@ -21,7 +21,7 @@ from unflow.formats.checkpoint import (
     read_pieces,
 )
 from unflow.formats.checksums import crc32c, mask
-from unflow.formats.files import os_error, read_range, size_of, unreadable
+from unflow.formats.files import opened, read_range, size_of, unreadable
 from unflow.formats.table import Table
 from unflow.proto import (
     DT_STRING,
@@ -112,14 +112,10 @@ class Bundle(Checkpoint):
             return
         path, _ = self._shards[part.shard_id]
         crc = 0
-        try:
-            with open(path, "rb") as stream:
-                stream.seek(part.offset)
-                for piece in read_pieces(stream, path, dtype, count):
-                    crc = crc32c(raw_bytes(piece), crc)
-                    yield piece
-        except OSError as error:
-            raise os_error(path, error) from None
+        with opened(path, part.offset) as stream:
+            for piece in read_pieces(stream, path, dtype, count):
+                crc = crc32c(raw_bytes(piece), crc)
+                yield piece
         if mask(crc) != part.crc32c:
             raise _damaged(path, name, _BAD_CHECKSUM)
 
@@ -158,17 +154,13 @@ def _read_numbers(path: Path, offset: int, out: Array) -> int:
     """Read straight into an array. Returns the checksum."""
     rest = raw_bytes(out)
     crc = 0
-    try:
-        with open(path, "rb", buffering=0) as stream:
-            stream.seek(offset)
-            while rest:
-                count = stream.readinto(rest[:_CHUNK_BYTES])
-                if not count:
-                    raise FileError(f"{path} was cut short while it was being read")
-                crc = crc32c(rest[:count], crc)
-                rest = rest[count:]
-    except OSError as error:
-        raise os_error(path, error) from None
+    with opened(path, offset) as stream:
+        while rest:
+            count = stream.readinto(rest[:_CHUNK_BYTES])
+            if not count:
+                raise FileError(f"{path} was cut short while it was being read")
+            crc = crc32c(rest[:count], crc)
+            rest = rest[count:]
     return crc
 
 

@@ -1,5 +1,6 @@
 """What all checkpoint formats share: named tensors, each stored whole or in slices."""
 
+import contextlib
 import difflib
 import math
 from collections.abc import Iterator, Mapping
@@ -15,10 +16,10 @@ from unflow.errors import Error, FileError, UnsupportedError
 from unflow.formats import slices
 from unflow.formats.slices import Region, Shape
 from unflow.proto import DataType, TensorShapeProto, VersionDef
-from unflow.proto.arrays import count_elements
+from unflow.proto.arrays import canonical_bools, count_elements
 
 PIECE_BYTES = 4 << 20
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _FORMAT_VERSION = 1  # Of both formats.
 
 
@@ -83,13 +84,8 @@ class Checkpoint(Mapping[str, Array]):
             wanted = slices.parse_spec(shape_and_slice, tensor.shape) if shape_and_slice else None
         except Error as error:
             raise Error(f"tensor {name!r} of {self.prefix}: {error}") from None
-        try:
-            return self._read_region(name, tensor, wanted or slices.whole(tensor.shape))
-        except MemoryError:
-            message = (
-                f"tensor {name!r} of {self.prefix}, of shape {list(tensor.shape)}, does not fit in memory"
-            )
-            raise Error(message, code="RESOURCE_EXHAUSTED") from None
+        with self._needing_memory(name):
+            return canonical_bools(self._read_region(name, tensor, wanted or slices.whole(tensor.shape)))
 
     def pieces(self, name: str) -> Iterator[Array]:
         """A tensor's values in order, a few megabytes at a time. A bad checksum is raised after the last.
@@ -103,10 +99,10 @@ class Checkpoint(Mapping[str, Array]):
             yield self.read(name).reshape(-1)
             return
         dtype = dtypes.from_datatype(tensor.datatype)
-        for region in regions:
-            yield from self._stream_part(
-                name, tensor.parts[region], dtype, math.prod(slices.shape_of(region))
-            )
+        with self._needing_memory(name):
+            for region in regions:
+                count = math.prod(slices.shape_of(region))
+                yield from map(canonical_bools, self._stream_part(name, tensor.parts[region], dtype, count))
 
     # A format overrides one of the next two, or both.
 
@@ -118,9 +114,18 @@ class Checkpoint(Mapping[str, Array]):
             rest = rest[len(piece) :]
 
     def _stream_part(self, name: str, part: Any, dtype: DType, count: int) -> Iterator[Array]:
-        out = _allocate((count,), dtype)
+        out = allocate_aligned((count,), dtype)
         self._read_part(name, part, out)
         yield out
+
+    @contextlib.contextmanager
+    def _needing_memory(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            shape = list(self._tensors[name].shape)
+            message = f"tensor {name!r} of {self.prefix}, of shape {shape}, does not fit in memory"
+            raise Error(message, code="RESOURCE_EXHAUSTED") from None
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:
@@ -133,14 +138,14 @@ class Checkpoint(Mapping[str, Array]):
         dtype = dtypes.from_datatype(tensor.datatype)
         shape = slices.shape_of(wanted)
         if wanted in tensor.parts:
-            out = _allocate(shape, dtype)
+            out = allocate_aligned(shape, dtype)
             self._read_part(name, tensor.parts[wanted], out)
             return out
 
         overlaps = {region: common for region in tensor.parts if (common := slices.intersect(region, wanted))}
         if not _tile(list(overlaps.values()), math.prod(shape)):
             raise FileError(f"the slices of tensor {name!r} in {self.prefix} leave a gap or overlap")
-        out = _allocate(shape, dtype)
+        out = allocate_aligned(shape, dtype)
         for region, common in overlaps.items():
             target = out[slices.index_within(wanted, common)]
             if common == region and target.flags.c_contiguous:
@@ -184,12 +189,12 @@ def check_version(path: Path, version: VersionDef) -> None:
         raise UnsupportedError(f"{path} is in version {version.producer} of its format, which is too new")
 
 
-def _allocate(shape: Shape, dtype: DType) -> Array:
+def allocate_aligned(shape: Shape, dtype: DType) -> Array:
     """An uninitialised array, aligned for vector instructions."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def _tile(regions: list[Region], size: int) -> bool:

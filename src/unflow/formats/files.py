@@ -1,8 +1,11 @@
 """Opening files, and saying what is wrong with those that cannot be read."""
 
+import contextlib
+import io
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -68,14 +71,21 @@ def size_of(path: Path) -> int:
     return status.st_size
 
 
-def read_range(path: Path, offset: int, size: int) -> bytes:
-    """Up to `size` bytes."""
+@contextlib.contextmanager
+def opened(path: Path, offset: int = 0) -> Iterator[io.BufferedReader]:
+    """A file to read from `offset` on. What the system refuses, also while it is read, is a FileError."""
     try:
         with open(path, "rb") as stream:
             stream.seek(offset)
-            return stream.read(size)
+            yield stream
     except OSError as error:
         raise os_error(path, error) from None
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    """Up to `size` bytes."""
+    with opened(path, offset) as stream:
+        return stream.read(size)
 
 
 def list_folder(folder: Path) -> list[str]:

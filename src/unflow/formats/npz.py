@@ -7,10 +7,9 @@ bfloat16, and the zero bytes that end a string.
 import contextlib
 import json
 import math
-import tokenize
+import operator
 import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,17 +33,13 @@ from unflow.formats.files import size_of
 from unflow.proto.arrays import count_elements
 
 _MAX_COMMENT_BYTES = 65535
-# What zipfile and NumPy's parser of headers raise between them.
-_DAMAGE = (
-    zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, LookupError, OSError, RuntimeError,
-    SyntaxError, TypeError, ValueError,
-)  # fmt: skip
+_MAX_DEFLATE_RATIO = 1032
 
 
 class NpzFile(Checkpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        size_of(path)
+        most_bytes = _MAX_DEFLATE_RATIO * size_of(path)
         with self._reading("its list of tensors"):
             self._archive = zipfile.ZipFile(path)
         for member in sorted(self._archive.infolist(), key=lambda member: member.filename):
@@ -55,16 +50,20 @@ class NpzFile(Checkpoint):
                     raise UnsupportedError(
                         f"tensor {name!r} of {path} is a pickle, which is not safe to read"
                     )
-                if stream.tell() + count_elements(shape) * dtype.itemsize != member.file_size:
+                shape = tuple(map(int, shape))  # NumPy lets True pass for a size.
+                size = stream.tell() + count_elements(shape) * max(dtype.itemsize, 1)
+                if size != member.file_size or size > most_bytes:
                     raise ValueError("its size does not fit its shape")
-                datatype = _notes(member).get("datatype") or dtypes.to_datatype(dtype)
+                datatype = _datatype(member, dtype)
             self._tensors[name] = StoredTensor(datatype, shape, {slices.whole(shape): member})
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except _DAMAGE as error:
+        except (FileError, UnsupportedError, MemoryError):
+            raise
+        except Exception as error:  # zipfile, its codecs and NumPy's parser of headers raise a dozen kinds.
             raise FileError(f"{self.prefix} is damaged, or is not an npz file: {what}: {error}") from None
 
     def _stream_part(self, name: str, part: Any, dtype: DType, count: int) -> Iterator[Array]:
@@ -76,14 +75,17 @@ class NpzFile(Checkpoint):
                 pieces = iter([whole.reshape(shape, order="F").ravel() if by_columns else whole])
             for piece in pieces:
                 if dtype.hasobject:
-                    strings = (np.strings.encode(piece) if stored.kind == "U" else piece).astype(object)
-                    for index, zeros in _notes(part).get("zeros", ()):
-                        strings[index] = (strings[index] + bytes(min(zeros, stored.itemsize)))[
-                            : stored.itemsize
-                        ]
-                    yield strings
+                    yield _strings(piece, _notes(part).get("zeros", ()))
                 else:
                     yield piece.view(dtype) if stored.kind == "V" else piece.astype(dtype, copy=False)
+
+
+def _strings(stored: Array, zeros: Iterable[tuple[int, int]]) -> Array:
+    """`zeros` has the index of each string that ends in zero bytes, and their number."""
+    strings = (np.strings.encode(stored) if stored.dtype.kind == "U" else stored).astype(object)
+    for index, count in zeros:
+        strings[index] += bytes(min(count, max(0, stored.itemsize - len(strings[index]))))
+    return strings
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
@@ -93,6 +95,16 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
 
 def _notes(member: zipfile.ZipInfo) -> dict[str, Any]:
     return json.loads(member.comment) if member.comment.startswith(b"{") else {}
+
+
+def _datatype(member: zipfile.ZipInfo, stored: DType) -> int:
+    noted = _notes(member).get("datatype")
+    if noted is None:
+        return dtypes.to_datatype(stored)
+    dtype = dtypes.from_datatype(operator.index(noted))
+    if dtype.hasobject or stored not in (dtype, np.dtype(f"V{dtype.itemsize}")):
+        raise ValueError(f"its comment names {type_name(noted)}, and its header {stored}")
+    return noted
 
 
 def write_npz(stream: IO[bytes], tensors: Sequence[Streamed]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Literal
 
@@ -18,7 +19,7 @@ _MAX_READ = 64 << 20
 
 def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
     """The records of a path or an open binary file, one at a time, with their checksums verified."""
-    with _opened(source, "rb") as (stream, name):
+    with _opened(source, "rb") as (stream, name), _reading(name):
         for number in itertools.count(1):
             header = _read(stream, _HEADER.size)
             if not header:
@@ -58,6 +59,14 @@ def _opened(file: StrPath | IO[bytes], mode: Literal["rb", "wb"]) -> Iterator[tu
         raise os_error(file, error) from None
     with stream:
         yield stream, os.fspath(file)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:  # The stream may be gzip's.
+        raise FileError(f"{name} is damaged or cut short: {error}") from None
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:

@@ -18,7 +18,7 @@ from unflow.dtypes import Array
 from unflow.errors import Error, FileError, UnsupportedError
 from unflow.formats import slices
 from unflow.formats.checkpoint import Checkpoint, StoredTensor, Streamed, raw_bytes, read_pieces, type_name
-from unflow.formats.files import read_range, size_of, unreadable
+from unflow.formats.files import opened, read_range, size_of, unreadable
 from unflow.proto.arrays import count_elements
 
 _MAX_HEADER_BYTES = 100_000_000
@@ -76,8 +76,7 @@ class SafetensorsFile(Checkpoint):
         if dtype.hasobject:
             yield part.flatten()
             return
-        with open(self.prefix, "rb") as stream:
-            stream.seek(part)
+        with opened(self.prefix, part) as stream:
             yield from read_pieces(stream, self.prefix, dtype, count)
 
 

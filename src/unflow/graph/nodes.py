@@ -10,8 +10,11 @@ from unflow import dtypes
 from unflow.errors import Error, FileError, Origin
 from unflow.proto import AttrValue, FunctionDef, GraphDef, NodeDef, TensorShapeProto, to_array
 
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22
 """Before this GraphDef version, a placeholder's empty shape meant an unknown one."""
+_MOST_DIGITS = 10
 
 
 class Port(NamedTuple):
@@ -35,15 +38,27 @@ def parse_port(text: str, *, in_function: bool = False) -> Port:
     if not colon:
         return Port(node, None if in_function else 0)
     output, _, position = rest.rpartition(":")
-    if position.isascii() and position.isdigit():
+    if position.isascii() and position.isdigit() and len(position) <= _MOST_DIGITS:
         return Port(node, int(position), output or None)
     if not in_function:
         raise Error(f"{text!r} is not a tensor's name, which is `node` or `node:number`")
     return Port(node, None, rest)
 
 
-# The graph's structure is read from these ops' inputs, before any op checks its own.
-_INPUT_COUNTS = dict.fromkeys(["Identity", "Enter", "Exit", "NextIteration", "LoopCond"], 1) | {"Switch": 2}
+# The graph's structure is read from these inputs and attrs, before any op checks its own.
+_INPUT_COUNTS = {
+    **dict.fromkeys(["Identity", "Enter", "Exit", "NextIteration", "LoopCond"], 1),
+    **dict.fromkeys(["Switch", "_SwitchN"], 2),
+}
+_ATTR_KINDS = {
+    **{op: {"frame_name": "s", "is_constant": "b"} for op in ("Enter", "RefEnter")},
+    **{
+        op: {"shape": "shape", "dtype": "type"}
+        for op in ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+    },
+    **{op: {"f": "func"} for op in CALLS},
+    "_SwitchN": {"num_outs": "i"},
+}
 
 
 class Node:
@@ -63,9 +78,16 @@ class Node:
         if (count := _INPUT_COUNTS.get(self.op.removeprefix("Ref"))) and count != len(self.inputs):
             raise FileError(f"node {self.name!r} has {len(self.inputs)} inputs, and {self.op} takes {count}")
         self._raw, self._bindings = message.attr, bindings or {}
+        if self.op in _ATTR_KINDS:
+            self._check_attrs(_ATTR_KINDS[self.op])
         self._decoded: dict[str, Any] = {}
         self.prepared: Any = None
         """Kept here for whoever runs the node."""
+
+    def _check_attrs(self, kinds: Mapping[str, str]) -> None:
+        for name, kind in kinds.items():
+            if name in self._raw and self.raw_attr(name).WhichOneof("value") != kind:
+                raise FileError(f"the attr {name!r} of node {self.name!r} holds the wrong kind of value")
 
     def attr_names(self) -> list[str]:
         return list(self._raw)
@@ -130,6 +152,10 @@ class Function:
         self.graph = Graph(message.node_def, bindings)
         self.arguments = {arg.name: _list_length(arg, bindings) for arg in signature.input_arg}
         """How many tensors each argument takes."""
+        if len(self.arguments) < len(signature.input_arg) or any(
+            map(self.graph.__contains__, self.arguments)
+        ):
+            raise FileError(f"function {self.name!r} gives the name of an argument to another, or to a node")
         self.outputs = [arg.name for arg in signature.output_arg]
         if missing := [name for name in self.outputs if name not in message.ret]:
             raise FileError(f"function {self.name!r} does not say what its output {missing[0]!r} is")
@@ -211,4 +237,6 @@ def _list_length(argument: Any, bindings: Mapping[str, AttrValue]) -> int:
     if not name:
         return 1
     value = _bound(AttrValue(placeholder=name), bindings)
+    if value.i < 0:
+        raise FileError(f"the function's argument {argument.name!r} is a list of {value.i} tensors")
     return value.i if argument.number_attr else len(value.list.type)

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from google.protobuf.message import DecodeError
+
 from unflow.compiler.evaluator import Evaluator
 from unflow.core import prims as p
 from unflow.core.resources import Variable
 from unflow.dtypes import Array
+from unflow.errors import FileError
 from unflow.formats import Checkpoint
-from unflow.graph.nodes import Graph, Node, Port
+from unflow.graph.nodes import CALLS, Graph, Node, Port
 from unflow.proto import MetaGraphDef, TrackableObjectGraph
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_CALLS = ("StatefulPartitionedCall", "PartitionedCall")
 
 
 def restore_captured_variables(
@@ -36,7 +38,10 @@ def restore_captured_variables(
             by_object.setdefault(object_id, []).append(variable)
     if not by_object:
         return
-    objects = TrackableObjectGraph.FromString(checkpoint[_OBJECT_GRAPH_KEY].item()).nodes
+    try:
+        objects = TrackableObjectGraph.FromString(checkpoint[_OBJECT_GRAPH_KEY].item()).nodes
+    except (DecodeError, TypeError, ValueError):
+        raise FileError(f"the object graph of the checkpoint {checkpoint.prefix} is damaged") from None
     for object_id, variables in by_object.items():
         attributes = objects[object_id].attributes if 0 <= object_id < len(objects) else ()
         for key in [each.checkpoint_key for each in attributes if each.name == "VARIABLE_VALUE"]:
@@ -49,7 +54,7 @@ def _captured_handles(meta_graph: MetaGraphDef, graph: Graph) -> Iterator[tuple[
     """The variables that the graph's calls are given, each with its number in the object graph."""
     functions = meta_graph.object_graph_def.concrete_functions
     for name, op in graph.ops():
-        if op in _CALLS and (function := graph[name].attr("f")) and function.name in functions:
+        if op in CALLS and (function := graph[name].attr("f")) and function.name in functions:
             captured = functions[function.name].bound_inputs
             for port, object_id in zip(reversed(graph[name].inputs), reversed(captured)):
                 if graph[port.node].op == "VarHandleOp":

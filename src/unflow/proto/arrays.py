@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -74,7 +74,9 @@ class _Codec:
 
     def read(self, message: Tensor) -> Array:
         items = getattr(message, self.field)
-        if len(items) <= _FEW or self.item.hasobject:
+        if self.item.hasobject:
+            return np.fromiter(items[:], self.item, len(items))
+        if len(items) <= _FEW:
             if self.item is self.dtype:
                 return np.array(items[:], self.item)
             items = items[:]
@@ -104,7 +106,10 @@ class _Codec:
 
     def _write_objects(self, field: Any, items: list[Any]) -> None:
         try:
-            field.extend([item.encode() if isinstance(item, str) else item for item in items])
+            has_text = any(issubclass(kind, str) for kind in set(map(type, items)))
+            field.extend(
+                [item.encode() if isinstance(item, str) else item for item in items] if has_text else items
+            )
         except (TypeError, UnicodeEncodeError) as error:
             raise Error(f"an item does not fit into {self.field}: {error}") from None
 
@@ -134,7 +139,7 @@ def to_array(message: Tensor, *, max_filled_bytes: int = MAX_FILLED_BYTES) -> Ar
     """
     if isinstance(message, pb.ArrayProto):
         codec = _codec(True, message.dtype)
-        shape = message.array_shape.dim[:]
+        shape = _few(message.array_shape.dim)
         count = count_elements(shape)
         values = codec.read(message)
         if len(values) != count:
@@ -144,7 +149,7 @@ def to_array(message: Tensor, *, max_filled_bytes: int = MAX_FILLED_BYTES) -> Ar
         declared = message.tensor_shape
         if declared.unknown_rank:
             raise Error("the tensor's shape is unknown")
-        shape = [dim.size for dim in declared.dim[:]]
+        shape = [dim.size for dim in _few(declared.dim)]
         count = count_elements(shape)
         content = message.tensor_content
         values = _from_content(content, codec, shape) if content and count else codec.read(message)
@@ -158,13 +163,31 @@ def to_array(message: Tensor, *, max_filled_bytes: int = MAX_FILLED_BYTES) -> Ar
 def count_elements(shape: Sequence[int]) -> int:
     """The size of a shape that came from outside, which NumPy is then sure to accept."""
     if len(shape) > _MAX_RANK:
-        raise Error(f"the tensor has {len(shape)} axes; the limit is {_MAX_RANK}")
+        raise _too_many_axes(shape)
     if shape and min(shape) <= 0:
         if min(shape) < 0:
             raise Error(f"shape {shape} has a negative size")
         if math.prod(filter(None, shape)) >= 1 << 59:  # NumPy multiplies an empty array's other sizes.
             raise Error(f"shape {shape} is too large")
     return math.prod(shape)
+
+
+def _few(axes: Any) -> list[Any]:
+    """Counted before they are copied: two bytes of a message make an axis."""
+    if len(axes) > _MAX_RANK:
+        raise _too_many_axes(axes)
+    return axes[:]
+
+
+def _too_many_axes(axes: Sized) -> Error:
+    return Error(f"the tensor has {len(axes)} axes; the limit is {_MAX_RANK}")
+
+
+def canonical_bools(array: Array) -> Array:
+    """For an array of bytes from outside. NumPy and ONNX Runtime assume that a bool's byte is 0 or 1."""
+    if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        return array.view(np.uint8).astype(bool)
+    return array
 
 
 def _from_content(content: bytes, codec: _Codec, shape: list[int]) -> Array:
@@ -177,9 +200,7 @@ def _from_content(content: bytes, codec: _Codec, shape: list[int]) -> Array:
     size = count * codec.dtype.itemsize
     if len(content) != size:
         raise Error(f"{codec.dtype} of shape {shape} takes {size} bytes; tensor_content has {len(content)}")
-    if codec.dtype.kind == "b":  # NumPy's operations assume that a bool's byte is 0 or 1.
-        return np.frombuffer(content, np.uint8) != 0
-    return np.frombuffer(content, codec.dtype)
+    return canonical_bools(np.frombuffer(content, codec.dtype))
 
 
 def _fill(values: Array, codec: _Codec, shape: list[int], limit: int) -> Array:
@@ -198,7 +219,10 @@ def _fill(values: Array, codec: _Codec, shape: list[int], limit: int) -> Array:
         values = np.array([_BLANKS[codec.field]() if codec.dtype.hasobject else 0], codec.dtype)
     if len(values) == 1:
         return values.repeat(count) if count <= _FEW else np.broadcast_to(values, count)
-    return np.concatenate((values, np.broadcast_to(values[-1:], count - len(values))))
+    try:
+        return np.concatenate((values, np.broadcast_to(values[-1:], count - len(values))))
+    except MemoryError:
+        raise Error(f"filling shape {shape} does not fit in memory", code="RESOURCE_EXHAUSTED") from None
 
 
 @overload

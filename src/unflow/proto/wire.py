@@ -68,4 +68,4 @@ def split_strings(data: bytes, start: int, lengths: Array) -> Array:
     if lengths.max(initial=0) > len(data) or start + int(lengths.sum()) != len(data):
         raise Error(f"the strings' lengths do not add up to the {len(data) - start} bytes that are there")
     edges = [start, *(start + np.cumsum(lengths)).tolist()]
-    return np.array([data[begin:end] for begin, end in pairwise(edges)], object)
+    return np.fromiter([data[begin:end] for begin, end in pairwise(edges)], object, len(lengths))
