@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_TOO_DEEP = "calls, conditionals and loops are nested beyond Python's recursion limit"
+
 
 class Error(Exception):
     """The base of all unflow's errors. Raised as it is when an op objects to its data.
@@ -51,7 +53,8 @@ class Origin(NamedTuple):
         """The error to raise for what went wrong at this node. One that names its node stays as it is."""
         if not isinstance(cause, Error):
             code = "RESOURCE_EXHAUSTED" if isinstance(cause, MemoryError | RecursionError) else None
-            error = Error(str(cause) or type(cause).__name__, code=code)
+            message = _TOO_DEEP if isinstance(cause, RecursionError) else str(cause)
+            error = Error(message or ("out of memory" if code else type(cause).__name__), code=code)
             error.__cause__ = cause
             return self.blame(error)
         if cause.node is None and self.name:

@@ -6,6 +6,7 @@ It runs the graphs whose Switch and Merge nodes form no nest of conditionals and
 from __future__ import annotations
 
 import collections
+import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ from unflow.graph.structure import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITC
 
 MERGE_OUTPUTS = ("output", "value_index")
 _SWITCH_OUTPUTS = ("output_false", "output_true")
+_PASS_ON = ENTERS | EXITS | NEXT_ITERATIONS | {"Identity", "RefIdentity", "LoopCond"}
+_MOST_BRANCHES = 1 << 16
 _DEAD = object()
 
 
@@ -28,10 +31,13 @@ class _Frame:
     """One run of a loop."""
 
     parent: _Place | None
+    serial: int = 0
     iterations: int = 1
     constants: list[tuple[Node, Any]] = field(default_factory=list)
-    exits: dict[Node, bool] = field(default_factory=dict)
-    """Whether each Exit that was reached has passed on a live value."""
+    waiting: set[str] = field(default_factory=set)
+    """The Exits that a dead token has reached."""
+    exited: set[str] = field(default_factory=set)
+    """The Exits that have passed something on."""
 
 
 _Place = tuple[_Frame, int]
@@ -60,6 +66,8 @@ class _Interpreter:
         self.frames: dict[tuple[_Place, bytes], _Frame] = {}
         self.arrived: dict[tuple[Node, _Place], dict[int, Any]] = {}
         self.ready: collections.deque[tuple[Node, _Place, dict[int, Any]]] = collections.deque()
+        self.dead_exits: list[tuple[int, str, _Frame, Node]] = []
+        """A heap, with the latest frame's first."""
         self.consumers: dict[str, list[tuple[Node, int, Port | None]]] = {node.name: [] for node in nodes}
         self.outside: dict[Node, dict[int, Any]] = {node: {} for node in nodes}
         back_edges = {node.name for node in nodes if node.op in NEXT_ITERATIONS}
@@ -84,17 +92,15 @@ class _Interpreter:
             while self.ready:
                 self._fire(*self.ready.popleft())
             # Only when all is quiet is it certain that a loop will pass nothing on.
-            silent = [
-                (frame, node)
-                for frame in self.frames.values()
-                for node, live in frame.exits.items()
-                if not live
-            ]
-            if not silent:
+            if not self.dead_exits:
                 return
-            frame, node = silent[-1]
-            frame.exits[node] = True
-            self._send(node, frame.parent or self.root, _DEAD)
+            *_, frame, node = heapq.heappop(self.dead_exits)
+            self._exit(node, frame, _DEAD)
+
+    def _exit(self, node: Node, frame: _Frame, outputs: Any) -> None:
+        if outputs is not _DEAD or node.name not in frame.exited:
+            frame.exited.add(node.name)
+            self._send(node, frame.parent or self.root, outputs)
 
     def _send(self, node: Node, place: _Place, outputs: Any) -> None:
         if place == self.root and outputs is not _DEAD:
@@ -129,20 +135,24 @@ class _Interpreter:
             raise node.origin.blame(error) from None
         frame, iteration = place
         if node.op in ENTERS:
-            inner = self.frames.setdefault((place, node.attr("frame_name")), _Frame(place))
+            inner = self.frames.setdefault(
+                (place, node.attr("frame_name")), _Frame(place, len(self.frames) + 1)
+            )
             if node.attr("is_constant"):
                 inner.constants.append((node, outputs))
             for each in range(inner.iterations if node.attr("is_constant") else 1):
                 self._send(node, (inner, each), outputs)
         elif node.op in EXITS:
-            frame.exits[node] = frame.exits.get(node, False) or outputs is not _DEAD
             if outputs is not _DEAD:
-                self._send(node, frame.parent or self.root, outputs)
+                self._exit(node, frame, outputs)
+            elif node.name not in frame.waiting:
+                frame.waiting.add(node.name)
+                heapq.heappush(self.dead_exits, (-frame.serial, node.name, frame, node))
         elif node.op not in NEXT_ITERATIONS:
             self._send(node, place, outputs)
         elif outputs is not _DEAD:
+            deadlines.check()
             if frame.iterations == iteration + 1:
-                deadlines.check()
                 frame.iterations += 1
                 for enter, constant in frame.constants:
                     self._send(enter, (frame, iteration + 1), constant)
@@ -165,9 +175,11 @@ class _Interpreter:
             sides = [[_DEAD], [inputs[0]]]
             return Outputs(sides if predicate else sides[::-1], _SWITCH_OUTPUTS)
         if node.op == "_SwitchN":
-            count, index = node.attr("num_outs"), int(read(inputs[1]))
+            count, index = node.attr("num_outs", 0), int(read(inputs[1]))
+            if not 0 < count <= _MOST_BRANCHES:
+                raise Error(f"it has {count} branches; the limit is {_MOST_BRANCHES:,}")
             taken = index if 0 <= index < count else count - 1
             return Outputs([[read(inputs[0]) if each == taken else _DEAD for each in range(count)]])
-        if node.op in ENTERS | EXITS | NEXT_ITERATIONS | {"Identity", "RefIdentity", "LoopCond"}:
+        if node.op in _PASS_ON:
             return Outputs([[inputs[0]]])
         return self.apply(node, inputs)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from unflow import deadlines
 from unflow.compiler import dataflow
 from unflow.compiler.calls import Outputs, VariableRef, defer, read
+from unflow.compiler.inlining import Inlining
 from unflow.compiler.sharing import Shared
 from unflow.core import prims as p
 from unflow.core.resources import Store
 from unflow.core.sizes import CannotStage
-from unflow.core.tracing import active
+from unflow.core.tracing import Trace, active
 from unflow.core.values import Effect, Tensor, is_typed, producer
 from unflow.errors import Error, Origin, UnsupportedError
 from unflow.graph import structure
+from unflow.graph.expansion import Expansion
 from unflow.graph.nodes import Function, FunctionRef, Graph, Library, Node, Port
 from unflow.graph.pruning import reached
 from unflow.graph.structure import Conditional, Loop, Step
@@ -90,7 +93,8 @@ class Evaluator:
         self.library, self.store = library, store
         self._schedules: dict[Function, Schedule] = {}
         self.shared = Shared()
-        self._inlining = threading.local()
+        self._expansion = Expansion(library)
+        self._inlining: weakref.WeakKeyDictionary[Trace, Inlining] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
     def differentiator(self) -> Differentiator:
@@ -119,17 +123,18 @@ class Evaluator:
             name: Outputs([[next(rest) for _ in range(count)]]) for name, count in function.arguments.items()
         }
         schedule = self._schedule(function)
-        stack = self._inlining.__dict__.setdefault("stack", [])
-        if active.get() is not None and (function in stack or schedule.steps is None):
-            raise CannotStage(f"function {ref.name!r} is recursive, or its control flow is not structured")
-        stack.append(function)
-        try:
-            return Outputs(_Frame(self, schedule, {}, values).run(), function.outputs)
-        finally:
-            stack.pop()
+        frame, trace = _Frame(self, schedule, {}, values), active.get()
+        if trace is None:
+            deadlines.check()  # Recursion can take as long as any loop.
+            return Outputs(frame.run(), function.outputs)
+        if schedule.steps is None:
+            raise CannotStage(f"the control flow of function {ref.name!r} is not structured")
+        with self._inlining.setdefault(trace, Inlining()).of(function, len(schedule.nodes), trace.depth):
+            return Outputs(frame.run(), function.outputs)
 
     def _schedule(self, function: Function) -> Schedule:
         if function not in self._schedules:
+            self._expansion.check(function.name)
             graph = function.graph
             effects = [
                 name

@@ -96,7 +96,14 @@ class Trace:
         """Knows the types that earlier runs saw, where staging cannot work them out."""
         self.uses_state = False
         """Whether the program touches a resource that can change."""
+        self.loop_types: dict[Hashable, dict[int, Type]] = {}
+        """The types of the values that change in each loop that has been recorded."""
         self._recorded: list[dict[Hashable, Tensor]] = [{}]
+
+    @property
+    def depth(self) -> int:
+        """How many blocks lie around the current one."""
+        return len(self._recorded) - 1
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[Trace]:

@@ -20,6 +20,8 @@ EXITS = frozenset({"Exit", "RefExit"})
 NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
 _ONLY_INTERPRETED = frozenset({"RefMerge", "RefExit", "RefNextIteration", "ControlTrigger", "_SwitchN"})
 FLOW = SWITCHES | ENTERS | MERGES | EXITS | NEXT_ITERATIONS | _ONLY_INTERPRETED
+_DEEPEST_NEST = 100
+"""Nests are built and run by recursion, and the interpreter needs none. A loop counts twice."""
 
 
 class Unstructured(Exception):
@@ -86,8 +88,14 @@ class _Contexts:
         self.home: dict[str, Context] = {}
         """Where each node belongs. A Merge of branches and an Exit belong to what they close."""
         self.result: dict[str, Context] = {}
+        self._originals: dict[str, Port] = {}
+        """What each Identity passes on, through any others."""
         for node in nodes:
+            if node.op == "Identity":
+                self._originals[node.name] = self._original(node.inputs[0])
             self.home[node.name], self.result[node.name] = self._place(node)
+            if len(self.result[node.name]) > _DEEPEST_NEST:
+                raise Unstructured
 
     def source(self, port: Port) -> Node | None:
         return None if port in self.fed else self.nodes.get(port.node)
@@ -101,14 +109,16 @@ class _Contexts:
             return ()
         if node.op in SWITCHES:
             side = int(port.output == "output_true") if port.output else port.position
+            if side not in (0, 1):
+                raise Unstructured
             return (*self.result[node.name], _Scope(self._predicate(node), side))
         return self.result[node.name]
 
     def _predicate(self, switch: Node) -> Port:
-        port = switch.inputs[1]
-        while (node := self.source(port)) and node.op == "Identity":
-            port = node.inputs[0]
-        return port
+        return self._original(switch.inputs[1])
+
+    def _original(self, port: Port) -> Port:
+        return port if port in self.fed else self._originals.get(port.node, port)
 
     def _source_op(self, port: Port) -> str:
         return node.op if (node := self.source(port)) else ""
@@ -133,7 +143,7 @@ class _Contexts:
             return (*outside, _Scope(a.key, None)), outside
         home = _innermost(inputs + controls)
         if node.op in ENTERS:
-            return home, (*home, _Scope(node.attr("frame_name").decode(errors="replace")))
+            return home, (*home, _Scope(node.attr("frame_name", b"").decode(errors="replace")))
         if node.op in EXITS:
             if len(home) < 2 or home[-1].side != 0 or home[-2].side is not None:
                 raise Unstructured
@@ -160,9 +170,8 @@ class _Contexts:
                 joined = [
                     name
                     for name, _ in self._edges(node)
-                    if name in leaders and len(self.result[name]) > depth
+                    if name in leaders and len(self.result[name]) > depth and len(self.home[name]) > depth
                 ]
-                joined = [name for name in joined if len(self.home[name]) > depth]
                 if isinstance(home[depth].key, str):
                     joined.append(frames.setdefault(home[depth].key, node.name))
                 for name in joined:

@@ -12,6 +12,7 @@ from unflow.core.values import NO_ELEMENTS, Block, Effect, Tensor, Type, as_tens
 
 Step = Callable[..., tuple[Tensor, Callable[[], Sequence[Tensor]]]]
 """From a loop's values: whether to go on, and a function that gives the next values."""
+_TWO_LOOPS_DEEP = 4  # In blocks.
 
 
 class Control(Primitive):
@@ -68,7 +69,10 @@ def loop(step: Step, values: Sequence[Tensor]) -> list[Tensor]:
 
 def _stage_loop(trace: Trace, step: Step, first: list[Tensor]) -> list[Tensor]:
     # Each value counts as unchanging until a pass shows otherwise; after that its type only widens.
-    types: dict[int, Type] = {}
+    # Each pass records the inner loops again. Deep ones go on from their last types, or the passes multiply.
+    depth, site = trace.depth, (trace.node, len(first))
+    earlier = trace.loop_types.get((depth, *site), {}) if depth >= _TWO_LOOPS_DEEP else {}
+    types = {i: join([type_of(first[i]), held], trace.block) for i, held in earlier.items()}
     while True:
         with trace.inner_block() as test:
             values = [test.add_param(types[i]) if i in types else value for i, value in enumerate(first)]
@@ -87,6 +91,7 @@ def _stage_loop(trace: Trace, step: Step, first: list[Tensor]) -> list[Tensor]:
         if all(_same_type(joined[i], held) for i, held in types.items()):
             break
         types = joined
+    trace.loop_types[depth, *site] = types
     carried = sorted(types)
     body.results = [following[i] for i in carried]
     results = list(first)
