@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from unflow import dtypes
+from unflow import deadlines, dtypes
 from unflow.compiler import pipeline
 from unflow.compiler.evaluator import Evaluator, Schedule
 from unflow.core import prims as p
@@ -20,27 +20,39 @@ from unflow.formats import ModelFiles
 from unflow.graph.nodes import Graph, Port, parse_port
 from unflow.graph.pruning import reached
 from unflow.graph.signature_defs import INIT_SIGNATURE
+from unflow.model.huge_pages import Chunks
 from unflow.model.object_graph import restore_captured_variables
 from unflow.proto import AssetFileDef, MetaGraphDef
 
 Allocate = Callable[[str, Array], Array]
+LONGEST_LOAD_SECONDS = 3600
+"""For a model's own initialisers and restoring, in which a loop may never end."""
 
 
 def restore(
     files: ModelFiles, graph: Graph, evaluator: Evaluator, allocate: Allocate | None
 ) -> dict[Origin, str]:
     """Returns the nodes that this needed and that cannot be run, with the reasons."""
+    try:
+        with deadlines.deadline(LONGEST_LOAD_SECONDS):
+            return _restore(files, graph, evaluator, allocate)
+    except Exception as cause:
+        raise Origin("", "").blame(cause) from cause.__cause__
+
+
+def _restore(
+    files: ModelFiles, graph: Graph, evaluator: Evaluator, allocate: Allocate | None
+) -> dict[Origin, str]:
     meta_graph, checkpoint, saver = files.meta_graph, files.checkpoint, files.meta_graph.saver_def
     feeds = _asset_paths(files)
     blockers: dict[Origin, str] = {}
     if checkpoint is not None and saver.restore_op_name:
-        own_prefix = os.fsencode(checkpoint.prefix)
+        own_prefix, move = os.fsencode(checkpoint.prefix), allocate or Chunks(checkpoint)
 
         def read(prefix: bytes, name: str, shape_and_slice: str) -> Array:
             if prefix != own_prefix:
                 raise UnsupportedError("a model may restore only from its own checkpoint")
-            array = checkpoint.read(name, shape_and_slice)
-            array = allocate(f"{name} {shape_and_slice}".strip(), array) if allocate else array
+            array = move(f"{name} {shape_and_slice}".strip(), checkpoint.read(name, shape_and_slice))
             array.flags.writeable = False
             return array
 
