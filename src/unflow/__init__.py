@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from unflow.client import Client
     from unflow.composites import Ragged, Sparse
     from unflow.formats.weights import read_checkpoint
+    from unflow.memory import limit_memory
     from unflow.model import Model, load
     from unflow.ops.custom import op
     from unflow.tools.checkpoints import write_checkpoint
@@ -29,6 +30,7 @@ __all__ = [
     "UnsupportedError",
     "export_onnx",
     "inspect",
+    "limit_memory",
     "load",
     "op",
     "profile",
@@ -45,6 +47,7 @@ _HOMES = {
     "Sparse": "composites",
     "export_onnx": "tools.export",
     "inspect": "tools.inspection",
+    "limit_memory": "memory",
     "load": "model",
     "op": "ops.custom",
     "profile": "tools.profiling",

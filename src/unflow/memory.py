@@ -1,0 +1,67 @@
+"""Makes an allocation that could never be filled fail, where Linux would grant it and later kill the process.
+
+Linux grants any allocation that fits the machine, whatever the container's limit. With
+`vm.overcommit_memory=1`, which Kubernetes sets, it grants even a terabyte. A limit on the process's data
+segment is the one guard that NumPy, ONNX Runtime and every other library pass through.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
+# Libraries reserve stacks and buffers for each of the machine's cores, and hardly touch them.
+_RESERVE_FOR_A_CORE = 128 << 20
+_REFRESH_SECONDS = 1
+
+
+@functools.cache
+def limit_memory() -> None:
+    """From now on, a call that needs far more memory than this process can get raises `unflow.Error`.
+
+    It holds for the whole process, on Linux. unflow's commands call it; a library must leave that to you.
+    """
+    if sys.platform != "linux":
+        return
+    import resource
+
+    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+
+    def refresh() -> None:
+        # What is reserved and untouched grows with each thread, and costs nothing.
+        status = _sizes(_PROC / "self/status")
+        limit = total_memory() + status["VmData"] - status["RssAnon"]
+        limit += _RESERVE_FOR_A_CORE * (os.cpu_count() or 1)
+        limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+
+    def keep_fresh() -> None:
+        while True:
+            time.sleep(_REFRESH_SECONDS)
+            with contextlib.suppress(OSError, ValueError, MemoryError):
+                refresh()
+
+    with contextlib.suppress(OSError, KeyError):  # Some sandboxes have no such figures.
+        refresh()
+        threading.Thread(target=keep_fresh, name="memory limit", daemon=True).start()
+
+
+def total_memory() -> int:
+    """On Linux, the bytes of the machine's memory, or its container's limit if that is lower, and swap."""
+    machine = _sizes(_PROC / "meminfo")
+    total = machine["MemTotal"]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, then v1
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int((_CGROUP / name).read_text()))
+    return total + machine["SwapTotal"]
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    found = re.findall(rb"(\w+):\s*(\d+) kB", path.read_bytes())
+    return {name.decode(): int(size) << 10 for name, size in found}
