@@ -1,0 +1,1 @@
+"""Fuzzing of unflow's parsers. `python -m fuzz --help` says how to run it."""

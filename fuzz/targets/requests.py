@@ -1,0 +1,125 @@
+"""Requests to PAI-EAS, REST and gRPC, from the body to the reply. The first byte picks the call."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+import unflow
+from fuzz.echo import write_echo_model
+from fuzz.kernels import interpret_kernels
+from fuzz.mutation import INTEGERS, mutate_bytes, mutate_message
+from fuzz.packing import SCRATCH
+from unflow import proto
+from unflow.proto import serving as pb
+from unflow.proto.request_views import ExamplesRequest, ServingRequest
+from unflow.serving import (
+    calls,
+    census,
+    eas,
+    json_calls,
+    json_examples,
+    json_numbers,
+    json_tensors,
+    proto_examples,
+)
+from unflow.serving.servable import Servable, Source
+from unflow.serving.settings import Settings
+
+interpret_kernels()
+census.HARMLESS_BYTES = 0  # So that its kernels see these small bodies.
+
+_LIMIT = 1 << 20
+_SERVABLE = Servable(
+    Source("echo", 1, str(SCRATCH), str(SCRATCH), 0),
+    unflow.load(write_echo_model(SCRATCH), threads=1),
+    Settings(max_request_bytes=_LIMIT),
+)
+_TOKEN = rb'"[^"]*"|[-+.\w]+|\[[^\[\]]*\]|\{[^{}]*\}'
+_VALUES = [
+    *(b"%d" % number for number in INTEGERS),
+    *b"1e999 -0.0 1.5 NaN -Infinity true null [] [[]] {}".split(),
+    *b'"" "\\ud800" "\\u0000" {"b64":"YQ"} {"b64":1}'.split(),
+    b"9" * 5000,
+    b"[" * 40 + b"1" + b"]" * 40,
+    b"[" * 2000 + b"]" * 2000,
+]
+
+
+def _eas(body: bytes) -> None:
+    reply = calls.eas_predict(_SERVABLE, eas.parse(body, _LIMIT)).run(_SERVABLE, "Predict")
+    _check_echo(proto.PredictRequest, body, proto.PredictResponse.FromString(reply))
+
+
+def _grpc(body: bytes) -> None:
+    reply = calls.predict(_SERVABLE, _parsed(ServingRequest, body)).run(_SERVABLE, "Predict")
+    _check_echo(pb.PredictRequest, body, pb.PredictResponse.FromString(reply))
+
+
+def _classify(body: bytes) -> None:
+    reply = proto_examples.classify(_SERVABLE, _parsed(ExamplesRequest, body)).run(_SERVABLE, "Classify")
+    pb.ClassificationResponse.FromString(reply)
+
+
+def _parsed(kind: Any, body: bytes) -> Any:
+    census.check_message(
+        body, (pb.PredictRequest if kind is ServingRequest else pb.ClassificationRequest).DESCRIPTOR
+    )
+    try:
+        return kind.FromString(body)
+    except DecodeError as error:  # As the gRPC handler does.
+        raise unflow.InputError(str(error)) from None
+
+
+def _check_echo(kind: Any, body: bytes, response: Any) -> None:
+    """The reply holds what protobuf's own parser finds in the request."""
+    try:
+        request = kind.FromString(body)
+    except DecodeError:  # It was compressed.
+        return
+    for name in set(response.outputs) & set(request.inputs):
+        got, sent = (proto.to_array(tensors[name]) for tensors in (response.outputs, request.inputs))
+        np.testing.assert_array_equal(got, sent, strict=True)
+
+
+def _rest(method: Callable[[Servable, bytes], calls.Call[bytes]]) -> Callable[[bytes], None]:
+    return lambda body: json.loads(method(_SERVABLE, body).run(_SERVABLE, "REST"))
+
+
+def _numbers(body: bytes) -> None:
+    """The kernel for large bodies reads what the library does."""
+    with contextlib.suppress(ValueError, OverflowError, RecursionError):
+        if type(document := json_numbers.parse(body)) is dict:
+            for key, value in document.items():
+                if type(value) is json_tensors.Block:
+                    want = np.array(json_tensors.parse(body)[key], np.float64)
+                    if value.whole:
+                        np.testing.assert_array_equal(value.values, want, strict=True)
+                    np.testing.assert_allclose(np.float32(value.values), np.float32(want), rtol=2e-7)
+
+
+_CALLS = [_eas, _grpc, _classify, *map(_rest, [json_calls.predict, json_examples.classify]), _numbers]
+_MESSAGES = [proto.PredictRequest, pb.PredictRequest, pb.ClassificationRequest]
+
+
+def run(data: bytes) -> None:
+    with np.errstate(all="ignore"):
+        _CALLS[sum(data[:1]) % len(_CALLS)](data[1:])
+
+
+def mutate(data: bytes, rng: Random) -> bytes:
+    choice = sum(data[:1]) % len(_CALLS)
+    if choice < len(_MESSAGES):
+        return data[:1] + mutate_message(_MESSAGES[choice], data[1:], rng)
+    tokens = [
+        found for at in range(3) if (found := re.compile(_TOKEN).search(data, rng.randrange(len(data))))
+    ]
+    if not tokens:
+        return mutate_bytes(data, rng)
+    old = tokens[0]
+    return data[: old.start()] + rng.choice([rng.choice(_VALUES), tokens[-1][0]]) + data[old.end() :]
