@@ -40,6 +40,11 @@ def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
             yield record
 
 
+def is_header(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is an uncompressed TFRecord file."""
+    return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == mask(crc32c(head[:8]))
+
+
 def write_records(destination: StrPath | IO[bytes], records: Iterable[bytes]) -> None:
     """Write records to a path, which is overwritten, or to an open binary file, which stays open."""
     with _opened(destination, "wb") as (stream, _):
@@ -71,7 +76,10 @@ def _reading(name: str) -> Iterator[None]:
 
 def _read(stream: IO[bytes], size: int) -> bytes:
     """`size` bytes, or all that are left. Memory follows what arrives, not what a header claims."""
-    pieces = []
+    first = stream.read(size if size < _MAX_READ else _MAX_READ)
+    if len(first) == size or not first:
+        return first
+    pieces, size = [first], size - len(first)
     while size and (piece := stream.read(min(size, _MAX_READ))):
         pieces.append(piece)
         size -= len(piece)
