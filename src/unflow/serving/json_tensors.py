@@ -141,7 +141,8 @@ def _convert(items: list[Any], kinds: set[type], dtype: DType) -> Array:
         if kind == "O":
             return np.fromiter(all_to_bytes(items, kinds), dtype, count)
         if kind in "iu":
-            return np.fromiter(items, _literal_type(dtype), count).astype(dtype, copy=False)
+            # Not `fromiter`, which wraps round in NumPy 2.1.
+            return np.array(items, _literal_type(dtype)).astype(dtype, copy=False)
         return np.fromiter(items, dtype, count) if kind != "V" else np.array(items, float).astype(dtype)
     except OverflowError:
         raise InputError(f"a number is out of range for {dtype}") from None
