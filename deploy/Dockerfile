@@ -1,8 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t unflow .
 FROM python:3.12-slim
 
-# With EXTRAS="[cloud]", base paths may be s3://, gs:// or oss://.
-ARG EXTRAS=""
+# With EXTRAS="[scipy,cloud]", base paths may be s3://, gs:// or oss://.
+ARG EXTRAS="[scipy]"
 COPY pyproject.toml README.md LICENSE /build/
 COPY src /build/src
 RUN pip install --no-cache-dir "/build${EXTRAS}" && rm -r /build && mkdir /models

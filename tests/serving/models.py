@@ -111,9 +111,20 @@ def toolbox(tf):
         "scale": ({"x": x, "step": step}, {"y": x * step}),
         "look_up": ({"ids": ids}, {"y": tf.gather([10.0, 11.0, 12.0], ids), "rows_in_run": rows_in_run}),
         "collatz": _collatz(tf),
+        "ones": ({"ids": ids}, {"y": tf.cumsum(tf.ones(ids))}),
         "regress": ({"inputs": examples}, {"outputs": feature / 2 + two}),
         "classify": ({"inputs": examples}, {"classes": labels, "scores": tf.concat([-feature, feature], 1)}),
     }
+
+
+@exported
+def many_strings(tf):
+    """Enough of them in a row to be passed packed."""
+    words, title = tf.placeholder(tf.string, [None, None]), tf.placeholder(tf.string, [None])
+    ids = tf.placeholder(tf.int32, [None])
+    number = tf.strings.to_number(title) + tf.gather([10.0, 20.0], ids)
+    outputs = {"joined": tf.strings.reduce_join(words, 1, separator="|"), "number": number}
+    return {"serving_default": ({"words": words, "title": title, "ids": ids}, outputs)}
 
 
 @exported

@@ -118,6 +118,11 @@ def test_a_shape_that_asks_for_too_much_is_refused(server, shape, signature, dty
     assert (status, code) == (400, "INVALID_ARGUMENT") and "'x'" in by_eas and "'x'" in by_grpc
 
 
+def test_a_value_that_makes_the_model_ask_for_terabytes_is_refused(server):
+    assert server.rest("toolbox:predict", {"signature_name": "ones", "inputs": [2**20, 2**20]})[0] == 429
+    assert server.offset("toolbox") == 2
+
+
 def test_a_field_that_claims_more_than_there_is_is_refused(server):
     lying = field_header(2, 2**31 - 1) + b"\x0a\x01x"
     assert server.http("/api/predict/plus", lying).status == 400
@@ -182,11 +187,16 @@ def test_a_request_that_names_inputs_without_end_is_refused(server):
 
 def test_large_bodies_that_fill_the_server_leave_room_for_small_ones(server):
     size = 8 << 20
-    with contextlib.ExitStack() as stack:
-        for _ in range(32):  # 256 MiB, but for a byte each.
+
+    def is_full_after(more):
+        for _ in range(more):
             connection = stack.enter_context(server.connect())
             connection.sendall(POST + b"Content-Length: %d\r\n\r\n" % size + bytes(size - 1))
-        harness.until(lambda: server.rest("plus:predict", '{"inputs": 2}'.ljust(200_000))[0] == 429)
+        return server.rest("plus:predict", '{"inputs": 2}'.ljust(200_000))[0] == 429
+
+    with contextlib.ExitStack() as stack:
+        # Of 256 MiB. One that is still arriving may be refused in place of the small one.
+        assert is_full_after(32) or harness.until(lambda: is_full_after(0) or is_full_after(1))
         assert server.rest("plus:predict", '{"inputs": 2}'.ljust(1000))[0] == 200
     harness.until(lambda: server.rest("plus:predict", '{"inputs": 2}'.ljust(size))[0] == 200)
 

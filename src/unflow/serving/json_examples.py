@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from unflow import proto
+from unflow import deadlines, proto
 from unflow.errors import InputError
 from unflow.proto.wire import encode_varints, field_header
 from unflow.serving import examples, json_tensors
@@ -60,15 +60,17 @@ def _all_features(given: list[Any]) -> list[bytes]:
     groups = defaultdict(list)
     for number, keys in enumerate(map(tuple, given)):
         groups[keys].append(number)
-    written: dict[int, bytes] = {}
+    written = dict.fromkeys(range(len(given)), b"")
+    groups.pop((), None)
     for keys, numbers in groups.items():
+        deadlines.check()
         group = list(map(given.__getitem__, numbers))
-        if len(group) < _FEW or not keys:
+        if len(group) < _FEW:
             written.update(zip(numbers, map(_features, group, numbers)))
         else:
             columns = map(partial(_column, numbers), keys, zip(*map(dict.values, group)))
             written.update(zip(numbers, map(b"".join, zip(*columns))))
-    return list(map(written.__getitem__, range(len(given))))
+    return list(written.values())
 
 
 def _column(numbers: list[int], name: str, values: tuple[Any, ...]) -> list[bytes]:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 
 from unflow.errors import Error
-from unflow.text import shown
+from unflow.text import shown_lines
 
 log = logging.getLogger("unflow")
 
@@ -15,7 +15,7 @@ class _Formatter(logging.Formatter):
     """A name from a model or its path can neither steer a terminal nor pass for a record of its own."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n    ".join(map(shown, super().format(record).split("\n")))
+        return shown_lines(super().format(record))
 
 
 def configure() -> None:

@@ -8,7 +8,7 @@ import resource
 import sys
 from typing import NoReturn
 
-from unflow import plugins
+from unflow import memory, plugins
 from unflow.serving import logs
 from unflow.serving.settings import Settings
 
@@ -21,6 +21,7 @@ def prepare(settings: Settings) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    memory.limit_memory()  # A size in a request must not get the process killed.
     plugins.load(settings.plugins)
 
 
