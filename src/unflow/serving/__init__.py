@@ -6,6 +6,7 @@ A request goes down this list:
     eas, rest, grpc_api    one protocol each: its routes and its status codes
     core                   admits it, and runs it by `scheduler` and `batching`
     calls, examples        what it asks of a model; `proto_*` and `json_*` decode it and encode its reply
+    census, packed_strings count a large request's values; pass its strings on where they lie
     catalog, servable      the loaded versions, and one of them
 
 `server` starts all this. `lifecycle` gives each model a `watcher`, which loads versions from `storage`

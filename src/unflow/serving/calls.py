@@ -76,7 +76,10 @@ def _predict(
         signature = Signature("", inputs, {name: TensorSpec(name, 0, None) for name in chosen or ()})
     elif chosen and signature.outputs.keys() == set(chosen):
         chosen = None  # Each choice of outputs is compiled for, and this one has been already.
-    arrays = proto_tensors.read(entries, signature.inputs, kind, servable.settings.max_request_bytes)
+    arrays: Tensors = {}
+    if (packed := servable.packed) and packed.signature is signature and not chosen:
+        arrays, entries = packed.read(request, kind) or (arrays, entries)
+    arrays.update(proto_tensors.read(entries, signature.inputs, kind, servable.settings.max_request_bytes))
     reply = functools.partial(proto_tensors.write, signature.outputs, kind, typed_fields, rest)
     return Call(signature.name, arrays, chosen, reply)
 

@@ -86,6 +86,7 @@ class Catalog:
 
     def add(self, servable: Servable) -> None:
         if not servable.model.stateful:
+            servable.pack_strings()
             servable.rehearse()
         warm_up(servable)
         self.servables[servable.source] = servable

@@ -16,6 +16,7 @@ from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, FileError, InputError
 from unflow.serving import config_files, metrics
 from unflow.serving.logs import log
+from unflow.serving.packed_strings import PackedInputs, PackedSignature, is_worthwhile
 from unflow.serving.settings import Settings
 from unflow.signatures import Signature
 
@@ -65,6 +66,7 @@ class Servable:
         """How many are using it now."""
         self.sample: Tensors | None = None
         """Inputs that the default signature is known to take."""
+        self.packed: PackedSignature | None = None
         self.batcher: Batcher | None = None
         self.batching = settings.batching
         if settings.batching and settings.per_model_batching:
@@ -90,6 +92,18 @@ class Servable:
         results = self.predict(inputs, signature, outputs)
         metrics.runtime_latency.add((self.name, api, "TF1"), (monotonic() - started) * 1e6)
         return results
+
+    def _predict_packed(
+        self, inputs: Mapping[str, Array], signature: str, outputs: Sequence[str] | None
+    ) -> Tensors:
+        if type(inputs) is PackedInputs and self.packed:
+            try:
+                return self.packed.predict(inputs)
+            except DeadlineError:
+                raise
+            except (Error, KeyError):  # The usual way has the signature's defaults, and the right words.
+                inputs = self.packed.unpack(inputs)
+        return self.model.predict(inputs, signature, outputs)
 
     def _run_graph(self, feeds: Mapping[str, Array], _: str, fetches: Sequence[str] | None) -> Tensors:
         if not fetches:
@@ -118,6 +132,13 @@ class Servable:
         if self.may_have_state:
             self.batching = None  # Two updates in one run need not add up to the two on their own.
 
+    def pack_strings(self) -> None:
+        """After `compile`, for a model without state. Batches join arrays, so they need the objects."""
+        signature = self.signatures.get(self.default_signature)
+        if signature and not self.batching and is_worthwhile(signature):
+            with contextlib.suppress(Error):
+                self.packed, self.predict = PackedSignature(self.model, signature), self._predict_packed
+
     def rehearse(self) -> None:
         """Run each signature on zeros, since kernels get ready on their first call."""
         for name, signature in self.signatures.items():
@@ -129,6 +150,8 @@ class Servable:
                     self._run_briefly(inputs, name)
                 except DeadlineError:  # Either a loop does not end on zeros, or kernels took the time.
                     self._run_briefly(inputs, name)
+                if self.packed and self.packed.signature is signature:
+                    self._run_briefly(self.packed.blank(inputs), name)
             except Error as error:
                 # A model may well object to zeros, but not for want of its own variables or files.
                 if name == DEFAULT_SIGNATURE and error.code in ("FAILED_PRECONDITION", "DATA_LOSS"):

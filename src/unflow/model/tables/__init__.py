@@ -4,7 +4,7 @@ arrow       between Arrow's arrays and NumPy's
 matching    which of a table's columns an input or a feature reads
 cells       a column as flat values and row splits; `numbers` reads its numbers
 examples    rows as serialized tf.Examples
-packed      an entry that takes Arrow's strings as they lie in memory
+packed      Arrow's strings as they lie in memory
 caller      all of these, for one signature
 """
 

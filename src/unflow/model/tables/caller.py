@@ -19,13 +19,14 @@ from unflow.model.api import Model
 from unflow.model.conversion import assemble
 from unflow.model.entry import Entry
 from unflow.model.likely import likely_signature
+from unflow.model.packed import PackedEntry
 from unflow.model.probing import program_for
 from unflow.model.tables import examples
 from unflow.model.tables.arrow import is_text, plain, to_numpy
 from unflow.model.tables.cells import Cells, by_row, dense_shape, read_cells, require_count
 from unflow.model.tables.matching import BadRows, Finder, Want, listed, no_column
 from unflow.model.tables.numbers import Dialect, is_blank, refuse
-from unflow.model.tables.packed import Buffer, PackedEntry
+from unflow.model.tables.packed import Buffer
 from unflow.signatures import Signature, TensorSpec
 
 log = logging.getLogger("unflow")
