@@ -17,6 +17,8 @@ from unflow.proto import serving as pb
 _GZIP = (("Content-Encoding", "gzip"),)
 _EAS, _REST, _GRPC = "/api/predict/m", "/v1/models/m:predict", f"{SERVICE}Predict"
 _POST = b"POST /v1/models/m:predict HTTP/1.1\r\n"
+# A changed byte may also be harmless, or hit the name of a model, a signature or a method.
+_OF_DAMAGE = (200, 400, "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED")
 
 
 def _pick(rng, choices):
@@ -134,10 +136,7 @@ def bad(rng, caller, port):
         reply = _exchange(port, data, ending)
         return None if reply.startswith(start) else f"{data[:80]!r} gave {reply[:200]!r}"
     if choice < 0.5:
-        request, allowed = (
-            _damaged(rng),
-            (200, 400, 404, "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION"),
-        )
+        request, allowed = _damaged(rng), _OF_DAMAGE
     elif choice < 0.6:
         request, allowed = requests.metadata(f"made-up-{rng.integers(1 << 60)}", "REST"), (404,)
     else:

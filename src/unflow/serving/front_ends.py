@@ -22,15 +22,13 @@ _PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; chars
 def application(core: Core) -> Any:
     async def answer(scope: dict[str, Any], receive: Any, send: Callable[[Any], Awaitable[None]]) -> None:
         path, request = scope["path"], web.Request(core, scope, receive)
-        handle = (
-            eas.handle
-            if path.startswith(eas.PREFIX)
-            else rest.handle
-            if path.startswith(rest.PREFIX)
-            else _other
-        )
         try:
-            status, headers, body = await handle(core, request)
+            if path.startswith(eas.PREFIX):
+                status, headers, body = await eas.handle(core, request)
+            elif path.startswith(rest.PREFIX):
+                status, headers, body = await rest.handle(core, request)
+            else:
+                status, headers, body = await _other(core, request)
             headers += ((b"content-length", b"%d" % len(body)),)
             if status != 200 and not request.held and request.header(b"expect"):
                 headers += _CLOSE  # The body was not asked for, so the next request would be taken for it.
