@@ -127,6 +127,10 @@ def test_a_model_with_state_sees_every_row_in_order_also_after_a_failed_run(pred
     assert pq.read_table("out.parquet")["total"].to_pylist() == list(range(1, 502))
 
 
+def test_a_model_with_state_is_not_spread_over_ray(predict):
+    assert "leave out --ray" in predict.fails(running_total(), predict.file("a.csv", "x\n1\n"), "--ray")
+
+
 def test_a_parquet_file_in_parts_keeps_its_rows_and_their_numbers(predict, monkeypatch):
     monkeypatch.setattr(inputs, "_ROWS_PER_PART", 25)
     rows = many_rows(100)

@@ -196,3 +196,5 @@ def test_without_a_default_signature_each_is_verified_in_an_environment_named_by
         path = save_v1(tmp_path, {name: signature({"x": x}, {"y": x + 1}) for name in ("b", "a")})
     found = unflow.verify(path, python=sys.prefix)
     assert found.passed and [output.signature for output in found.outputs] == ["a", "b"]
+    with harness.serve(path) as server, pytest.raises(unflow.InputError, match="no signature"):
+        unflow.verify(path, url=f"{server.url}/v1/models/{path.name}")

@@ -78,6 +78,10 @@ def run(
     scorer, summary = Scorer(model, settings, threads or available_cpus()), Summary()
     if unknown := set(destination.as_bytes) - {*settings.keep, *scorer.caller.outputs}:
         raise InputError(f"--bytes: {min(unknown)!r} is neither an output nor a kept column")
+    if ray and scorer.changes_state:
+        raise InputError(
+            "the model changes its own state, so its rows must be scored in order: leave out --ray"
+        )
     total = None if any(part.is_stream for part in parts) else sum(part.size for part in parts)
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(
@@ -94,7 +98,7 @@ def run(
         if notes and (ray or len(parts) > 1):
             places = {part: notes.place_of(part) for part in parts}
             left = {part: place for part, place in places.items() if not place.exists()}
-            if 0 < len(left) < len(parts) and not ray and scorer.changes_state:
+            if 0 < len(left) < len(parts) and scorer.changes_state:
                 left = places  # Later scores depend on the earlier calls.
             summary.resumed = len(parts) - len(left)
             bar.update(sum(part.size for part in parts if part not in left))

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from unflow.cli import checkpoint, export, inspect, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
+from unflow.memory import limit_memory
 from unflow.text import shown_lines
 
 _COMMANDS: dict[str, Any] = {
@@ -51,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "unknown" not in arguments:
         commands.choices[arguments.command].error(f"unknown arguments: {' '.join(unknown)}")
     arguments.unknown = unknown
+    # Only for a process that is the command. TensorFlow's and Ray's processes would inherit the limit.
+    if argv is None and not (vars(arguments).get("python") or vars(arguments).get("ray")):
+        limit_memory()
     try:
         _COMMANDS[arguments.command].run(arguments)
     except (Error, OSError, MemoryError) as error:

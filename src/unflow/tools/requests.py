@@ -20,8 +20,8 @@ from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.errors import Error, FileError, InputError
 from unflow.formats import ModelFiles, read_records
-from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import StrPath, read_range, size_of, unreadable
+from unflow.formats.records import is_header
 from unflow.formats.weights import read_checkpoint
 from unflow.graph.nodes import parse_port
 from unflow.model import Model
@@ -181,7 +181,7 @@ def read_requests(source: Requests) -> Iterator[Request]:
             yield Request(dict(read_checkpoint(path)))
         elif suffix == ".npy":
             yield Request(np.load(path, allow_pickle=False))
-        elif head[8:12] == mask(crc32c(head[:8])).to_bytes(4, "little"):
+        elif is_header(head):
             for record in read_records(path):
                 yield from _from_log(record)
         elif suffix in (".json", ".jsonl", ".ndjson") or re.match(rb"(\xef\xbb\xbf)?\s*\{\s*\"", head):

@@ -129,7 +129,9 @@ def verify(
     files = open_model(path, tags)
     theirs = files if reference_model is None else open_model(reference_model, tags)
     caller = Caller(files, threads, signature, outputs)
-    source, calls = _calls(caller, requests if log is None else log, batch, bool(signature))
+    # A live service is sent no signature that was not asked for: one may train the model, or reset it.
+    names = [""] if url else caller.candidates
+    source, calls = _calls(caller, requests if log is None else log, batch, bool(signature), names)
     reference: Reference = Log()
     if python is not None:
         reference = TensorFlow(os.fspath(python), caller.options.threads)
@@ -161,7 +163,7 @@ def verify(
 
 
 def _calls(
-    caller: Caller, requests: Requests | None, batch: int | None, has_signature: bool
+    caller: Caller, requests: Requests | None, batch: int | None, has_signature: bool, names: Sequence[str]
 ) -> tuple[str, Iterator[tuple[Request, Call]]]:
     warm_up = caller.files.folder / "assets.extra" / "tf_serving_warmup_requests"
     if requests is None and batch is None and not has_signature and warm_up.is_file():
@@ -170,7 +172,7 @@ def _calls(
         sizes = [batch] * len(_MADE_UP_BATCHES) if batch else _MADE_UP_BATCHES
         made_up = (
             (Request({}), caller.made_up(name, rows, seed))
-            for name in caller.candidates
+            for name in names
             for seed, rows in enumerate(sizes)
         )
         return "requests made up from the signature", made_up

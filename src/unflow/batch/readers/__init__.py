@@ -21,8 +21,8 @@ from unflow.batch.inputs import STDIN, Part
 from unflow.batch.readers import arrays, binary, delimited, json_lines
 from unflow.batch.readers.rows import Request, Rows
 from unflow.errors import Error, FileError, InputError
-from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import os_error, recognise
+from unflow.formats.records import is_header
 from unflow.text import shown
 
 _HEAD_BYTES = 512
@@ -72,7 +72,7 @@ def _read(
     file: IO[bytes], name: str, part: Part, request: Request, stack: contextlib.ExitStack
 ) -> Iterator[Rows]:
     head, stream = _peeked(file, name, can_seek=not part.is_stream)
-    if head.startswith(b"\x1f\x8b\x08") and not _is_record(head):
+    if head.startswith(b"\x1f\x8b\x08") and not is_header(head):
         head, stream = _peeked(gzip.GzipFile(fileobj=stream), name, can_seek=False)
     if not head:
         logging.getLogger("unflow").warning("%s is empty", shown(name))
@@ -98,12 +98,8 @@ def _read(
     return delimited.read(stream, name, request, "\t" if kind == "tsv" else ",")
 
 
-def _is_record(head: bytes) -> bool:
-    return head[8:12] == mask(crc32c(head[:8])).to_bytes(4, "little")
-
-
 def _format_of(name: str, head: bytes) -> str:
-    if _is_record(head):
+    if is_header(head):
         return "tfrecord"
     by_content = next((kind for magic, kind in _BY_CONTENT.items() if re.match(magic, head)), None)
     by_suffix = _BY_SUFFIX.get(name.lower().removesuffix(".gz").rpartition(".")[2])
