@@ -1,4 +1,5 @@
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -202,3 +203,54 @@ def test_other_laws_have_tensorflows_moments():
 )
 def test_bad_arguments_are_errors(build, value):
     check(build, np.int32(value), fails=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_stateless_gamma_poisson_and_binomial_numbers_are_tensorflows(dtype):
+    def build(seed, sizes, chances):
+        shape = [50, 7, 8]
+        return (
+            tf.random.stateless_gamma([50, 8], seed, sizes + 0.75, dtype=dtype),
+            raw.StatelessRandomGammaV2(shape=[50, 8], seed=seed, alpha=sizes),
+            [
+                raw.StatelessRandomPoisson(shape=shape, seed=seed, lam=sizes, dtype=each)
+                for each in (dtype, "int32")
+            ],
+            tf.random.stateless_binomial(shape, seed, sizes, chances[:, None], dtype),
+        )
+
+    sizes, chances = dtype([0, 0.25, 1, 4, 10, 20, 100, 5000]), dtype([0, 0.01, 0.1, 0.5, 0.7, 0.9, 1])
+    check(build, np.int32([3, 4]), sizes, chances, modes=["eager", "rewritten"])
+
+
+def test_seeded_gamma_and_poisson_nodes_give_tensorflows_sequence():
+    seeded = {"shape": [9], "seed": 1, "seed2": 2}
+    check_sequence(
+        lambda: [
+            raw.RandomGamma(alpha=[0.3, 1, 7], **seeded),
+            raw.RandomPoissonV2(rate=[0, 0.5, 30], **seeded),
+            raw.RandomPoissonV2(rate=[[3.0], [np.inf]], dtype=tf.float32, **seeded),
+        ]
+    )
+
+
+def test_parameters_that_no_number_suits_end_the_draw():
+    def build():
+        odd, seed = tf.constant([np.nan, np.inf, -1, 1e38]), [1, 2]
+        return [
+            tf.random.stateless_gamma([4], seed, odd),
+            raw.StatelessRandomPoisson(shape=[4], seed=seed, lam=odd, dtype=tf.float16),
+            tf.random.stateless_binomial([4, 4], seed, odd, [[0.3], [np.nan], [1e-37], [0.7]], tf.float32),
+        ]
+
+    with tf.Graph().as_default() as graph:
+        names = [x.name for x in build()]
+    assert all(np.isnan(x.flat[0]) for x in load_graph(graph).run(names)[1:])
+
+
+def test_a_timestamp_is_of_each_call():
+    with tf.Graph().as_default() as graph:
+        name = tf.timestamp().name
+    model = load_graph(graph)
+    for _ in range(2):
+        assert time.time() <= model.run([name])[0] <= time.time()

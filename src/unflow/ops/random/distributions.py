@@ -11,9 +11,10 @@ import numpy as np
 from unflow.core import prims as p
 from unflow.core.sizes import Size
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint16, uint32, uint64
+from unflow.dtypes import Array, DType, float32, float64, int32, int64, is_integer, uint16, uint32, uint64
 from unflow.errors import Error
-from unflow.kernels import philox
+from unflow.kernels import philox, rejection
+from unflow.kernels.jit import Kernel
 from unflow.ops.random.streams import Stream
 
 Distribution: TypeAlias = Callable[..., Array]
@@ -108,6 +109,36 @@ def integers(stream: Stream, count: int, dtype: DType, low: Array, high: Array) 
     return (full_integers(stream, count, unsigned) % (int(high) - int(low))).view(dtype) + low
 
 
+def _for_each(
+    kernel: Kernel, stream: Stream, sizes: list[int], parameters: list[Array], *more: float
+) -> Array:
+    """Doubles of a shape that ends in the parameters' own."""
+    parameters = list(np.broadcast_arrays(*parameters))
+    if (shape := list(parameters[0].shape)) != sizes[max(len(sizes) - len(shape), 0) :]:
+        raise Error(f"the shape {sizes} must end with that of the parameters, {shape}")
+    out = np.empty(sizes, float64)
+    if out.size:
+        kernel(*stream.seed(), *(x.astype(float64).ravel() for x in parameters), *more, out.ravel())
+    return out
+
+
+def gamma(stream: Stream, sizes: list[int], dtype: DType, alpha: Array) -> Array:
+    return _for_each(rejection.gamma, stream, sizes, [alpha]).astype(dtype, copy=False)
+
+
+def poisson(stream: Stream, sizes: list[int], dtype: DType, rate: Array) -> Array:
+    largest = np.iinfo(dtype).max if is_integer(dtype) else np.finfo(dtype).max
+    counts = _for_each(rejection.poisson, stream, sizes, [rate], float(largest))
+    return np.where(counts == np.inf, np.array(p.limits(dtype)[1], dtype), counts.astype(dtype))
+
+
+def binomial(stream: Stream, sizes: list[int], dtype: DType, counts: Array, chances: Array) -> Array:
+    # The rarer outcome is counted, and the way to do so is chosen, in the parameters' precision.
+    rarer = np.where(chances > 0.5, 1 - chances, chances)
+    drawn = _for_each(rejection.binomial, stream, sizes, [counts, rarer, counts * rarer])
+    return np.where((chances > 0.5) & (counts > 0), counts - drawn, drawn).astype(dtype)
+
+
 def shuffled(stream: Stream, x: Array) -> Array:
     if x.size <= 1:
         return x
@@ -127,8 +158,10 @@ def categorical(stream: Stream, logits: Array, num_samples: Array, dtype: DType)
     if num_samples.ndim or num_samples < 0:
         raise Error(f"the number of samples must be a scalar that is not negative, not {num_samples}")
     rows, count = len(logits), int(num_samples)
-    wide = np.where(np.isfinite(logits), logits.astype(float64), -np.inf)
-    totals = np.exp(wide - wide.max(1, keepdims=True, initial=np.finfo(float64).min)).cumsum(1)
+    totals = logits.astype(float64)
+    totals[~np.isfinite(logits)] = -np.inf
+    totals -= totals.max(1, keepdims=True, initial=np.finfo(float64).min)
+    np.exp(totals, out=totals).cumsum(1, out=totals)
     targets = uniform(stream, rows * count, float64).reshape(rows, count) * totals[:, -1:]
     # One binary search over all rows at once, for how many totals are not above each target.
     found, classes = np.zeros((rows, count), int64), logits.shape[1]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unflow.core import prims as p
+from unflow import extras
 from unflow.core.host import host, like_first
 from unflow.core.values import Effect, Tensor, Type
 from unflow.dtypes import Array, DType, float64, int64
@@ -102,6 +102,7 @@ def ParameterizedTruncatedNormal(
 @host(shaped_by, Effect.STATE)
 def _truncated(shape: Array, *parameters: Array, dtype: DType, sequence: NodeSequence) -> Array:
     """Each parameter is one number, or one for each index of the first axis."""
+    extras.require("scipy", "ParameterizedTruncatedNormal")
     from scipy.stats import truncnorm
 
     sizes = sizes_in(shape)
@@ -122,16 +123,18 @@ def _for_each_parameter(shape: Tensor, parameter: Tensor, *, dtype: DType) -> Ty
     return Type(dtype, None if leading is None else leading + parameter.shape)
 
 
+@host(_for_each_parameter, Effect.STATE)
+def _draw_for_each(
+    shape: Array, parameter: Array, *, law: Callable[..., Array], dtype: DType, sequence: NodeSequence
+) -> Array:
+    sizes = [*sizes_in(shape), *parameter.shape]
+    return law(sequence.reserve(math.prod(sizes) * BLOCKS_PER_OUTPUT), sizes, dtype, parameter)
+
+
 @op
 def RandomGamma(shape: Tensor, alpha: Tensor, *, seed: int = 0, seed2: int = 0, site: Site) -> Tensor:
-    return _gamma(shape, alpha, dtype=alpha.dtype, sequence=sequence_at(site, seed, seed2))
-
-
-@host(_for_each_parameter, Effect.STATE)
-def _gamma(shape: Array, alpha: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
-    generator = _reserve(sequence, shape).generator()
-    valid = np.where(alpha >= 0, alpha.astype(float64), np.nan)
-    return np.asarray(generator.standard_gamma(valid, (*sizes_in(shape), *alpha.shape))).astype(dtype)
+    sequence = sequence_at(site, seed, seed2)
+    return _draw_for_each(shape, alpha, law=distributions.gamma, dtype=alpha.dtype, sequence=sequence)
 
 
 @op
@@ -143,12 +146,5 @@ def RandomPoisson(shape: Tensor, rate: Tensor, *, seed: int = 0, seed2: int = 0,
 def RandomPoissonV2(
     shape: Tensor, rate: Tensor, *, seed: int = 0, seed2: int = 0, dtype: DType = int64, site: Site
 ) -> Tensor:
-    return _poisson(shape, rate, dtype=dtype, sequence=sequence_at(site, seed, seed2))
-
-
-@host(_for_each_parameter, Effect.STATE)
-def _poisson(shape: Array, rate: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
-    generator = _reserve(sequence, shape).generator()
-    endless = np.isposinf(rate)
-    counts = generator.poisson(np.where(endless, 0, np.maximum(rate, 0)), (*sizes_in(shape), *rate.shape))
-    return np.where(endless, p.limits(dtype)[1], np.asarray(counts).astype(dtype)).astype(dtype)
+    sequence = sequence_at(site, seed, seed2)
+    return _draw_for_each(shape, rate, law=distributions.poisson, dtype=dtype, sequence=sequence)

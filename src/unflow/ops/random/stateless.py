@@ -15,7 +15,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, int32, int64, uint64
 from unflow.errors import Error, UnsupportedError
 from unflow.ops.random import distributions
-from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by
+from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by, sizes_in
 from unflow.ops.random.streams import BLOCKS_PER_OUTPUT, Philox
 from unflow.ops.registry import op
 
@@ -138,6 +138,44 @@ def StatefulUniformInt(
 ) -> Tensor:
     key, counter, alg = _take_from(resource, algorithm, shape)
     return StatelessRandomUniformIntV2(shape, key, counter, alg, minval, maxval)
+
+
+@host(shaped_by)
+def _sample_for_each(
+    shape: Array,
+    key: Array,
+    counter: Array,
+    alg: Array,
+    *parameters: Array,
+    law: Callable[..., Array],
+    dtype: DType,
+) -> Array:
+    return law(_stream(key, counter, alg), sizes_in(shape), dtype, *parameters)
+
+
+@op
+def StatelessRandomGammaV2(shape: Tensor, seed: Tensor, alpha: Tensor) -> Tensor:
+    key, counter, alg = StatelessRandomGetKeyCounterAlg(seed)
+    return StatelessRandomGammaV3(shape, key, counter, alg, alpha)
+
+
+@op
+def StatelessRandomGammaV3(shape: Tensor, key: Tensor, counter: Tensor, alg: Tensor, alpha: Tensor) -> Tensor:
+    return _sample_for_each(shape, key, counter, alg, alpha, law=distributions.gamma, dtype=alpha.dtype)
+
+
+@op
+def StatelessRandomPoisson(shape: Tensor, seed: Tensor, rate: Tensor, *, dtype: DType) -> Tensor:
+    stream = StatelessRandomGetKeyCounterAlg(seed)
+    return _sample_for_each(shape, *stream, rate, law=distributions.poisson, dtype=dtype)
+
+
+@op
+def StatelessRandomBinomial(
+    shape: Tensor, seed: Tensor, counts: Tensor, probs: Tensor, *, dtype: DType = int64
+) -> Tensor:
+    stream = StatelessRandomGetKeyCounterAlg(seed)
+    return _sample_for_each(shape, *stream, counts, probs, law=distributions.binomial, dtype=dtype)
 
 
 @op

@@ -28,6 +28,10 @@ class Stream:
     def words(self, count: int) -> Array:
         return self.rows(_START, -(-count // 4))[0, :count]
 
+    def seed(self) -> tuple[np.uint64, ...]:
+        """A key and the halves of a counter, for a kernel that makes its own bits."""
+        return tuple(self.words(6).view(uint64))
+
     def generator(self) -> np.random.Generator:
         """For the distributions in which only the law is TensorFlow's, and not the numbers."""
         return np.random.default_rng(self.words(4))
@@ -47,16 +51,12 @@ class Philox(Stream):
         key, high = cls(_SCRAMBLING_KEY, *seed.tolist()).words(4).view(uint64).tolist()
         return cls(key, 0, high)
 
+    def seed(self) -> tuple[np.uint64, ...]:
+        return np.uint64(self.key), np.uint64(self.low), np.uint64(self.high)
+
     def rows(self, starts: Array, blocks: int) -> Array:
         words = np.empty((len(starts), 4 * blocks), int32)
-        philox(
-            uint64.type(self.key),
-            uint64.type(self.low),
-            uint64.type(self.high),
-            starts,
-            blocks,
-            words.ravel(),
-        )
+        philox(*self.seed(), starts, blocks, words.ravel())
         return words.view(uint32)
 
 
