@@ -31,8 +31,9 @@ def _each(function: Callable[[bytes], bytes], x: Array) -> Array:
     return np.fromiter(map(function, x.ravel().tolist()), object, x.size).reshape(x.shape)
 
 
-def _too_large() -> Error:
-    return Error(f"the result would take more than {LARGEST_DECODED:,} bytes", code="RESOURCE_EXHAUSTED")
+def check_decoded_size(size: int) -> None:
+    if size > LARGEST_DECODED:
+        raise Error(f"the result would take more than {LARGEST_DECODED:,} bytes", code="RESOURCE_EXHAUSTED")
 
 
 @op
@@ -81,8 +82,7 @@ def DecodePaddedRaw(x: Array, length: Array, *, out_type: DType, little_endian: 
     if length.ndim or length <= 0 or length % out_type.itemsize:
         raise Error(f"fixed_length must be a positive multiple of {out_type.itemsize}, not {length}")
     size = int(length)
-    if x.size * size > LARGEST_DECODED:
-        raise _too_large()
+    check_decoded_size(x.size * size)
     padded = x.ravel().astype(f"S{size}").view(np.uint8)
     return _numbers(padded, out_type, little_endian).reshape(*x.shape, size // out_type.itemsize)
 
@@ -116,8 +116,7 @@ def _expand_frames(x: Array) -> Array:
         cramjam.zstd.decompress_into(frame, content)
         return bytes(content)
 
-    if sum(map(_declared_size, x.flat)) > LARGEST_DECODED:
-        raise _too_large()
+    check_decoded_size(sum(map(_declared_size, x.flat)))
     try:
         return _each(expand, x)
     except cramjam.DecompressionError as error:
@@ -126,19 +125,18 @@ def _expand_frames(x: Array) -> Array:
 
 @host(like_first)
 def _inflate(x: Array, *, kind: str) -> Array:
-    room = LARGEST_DECODED
+    total = 0
 
     def inflate(data: bytes) -> bytes:
         """As in TensorFlow, a stream that is cut short gives what it has, and GZIP members are joined."""
-        nonlocal room
+        nonlocal total
         parts, position, stream = [], 0, zlib.decompressobj(_ZLIB_WINDOWS[kind])
         while position < len(data) and not stream.eof:
             piece = data[position : position + 4096]
             parts.append(stream.decompress(piece))
             position += len(piece) - len(stream.unused_data)
-            room -= len(parts[-1])
-            if room < 0:
-                raise _too_large()
+            total += len(parts[-1])
+            check_decoded_size(total)
             if stream.eof and kind == "GZIP":
                 stream = zlib.decompressobj(_ZLIB_WINDOWS[kind])
         return b"".join(parts)
