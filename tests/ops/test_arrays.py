@@ -136,3 +136,11 @@ def test_assertions_fail_after_a_product_too():
     check(build, np.float32([[1, 2]]))
     for bad in ([[1, -2]], [[np.inf, 2]], [[1, 2], [3, 4]]):
         check(build, np.float32(bad), fails=True)
+
+
+@pytest.mark.parametrize("shape, axis, batch", [((2, 0), 0, 0), ((0, 2), 1, 0), ((1, 2, 0), 1, 1)])
+def test_a_gather_that_reads_nothing_takes_any_index(shape, axis, batch):
+    def build(x, indices):
+        return tf.raw_ops.GatherV2(params=x, indices=indices, axis=axis, batch_dims=batch)
+
+    check(build, np.zeros(shape, np.float32), np.int32([[5, -1]]))

@@ -143,30 +143,9 @@ def strided_index(
     return tuple(items)
 
 
-@op
-def StridedSlice(
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Static,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Tensor:
-    index = strided_index(
-        begin,
-        end,
-        strides,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-    return p.getitem(x, index)
+@op(attrs_of=strided_index)
+def StridedSlice(x: Tensor, begin: Tensor, end: Tensor, strides: Static, **masks: int) -> Tensor:
+    return p.getitem(x, strided_index(begin, end, strides, **masks))
 
 
 @op
@@ -244,7 +223,10 @@ def GatherV2(params: Tensor, indices: Tensor, axis: Static, *, batch_dims: int =
     for a, b in zip(batch, indices.shape):
         p.require_same(a, b, "params and indices differ in a batch size: {} and {}")
     indices = p.cast(indices, int64)
-    p.require((indices >= 0) & p.less(indices, size), _describe_range, indices, size)
+    inside = (indices >= 0) & p.less(indices, size)
+    if not at_most(1, row := math.prod((*params.shape[batch_dims:axis], *params.shape[axis + 1 :]))):
+        inside = inside | p.equal(p.scalar(row), 0)  # Nothing is read.
+    p.require(inside, _describe_range, indices, size)
     # With the batches laid end to end, one gather serves them all.
     count = math.prod(batch)
     rows = p.moveaxis(params, axis, batch_dims)

@@ -39,43 +39,50 @@ class Site(NamedTuple):
     store: Store
 
 
+def _annotation(function: Any, name: str) -> str:
+    annotation = function.__annotations__.get(name, "")
+    return annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+
+
 class Op:
     def __init__(
-        self, name: str, function: Callable[..., Any], outputs: str, ignore: str, effect: bool
+        self,
+        name: str,
+        function: Callable[..., Any],
+        outputs: str,
+        ignore: str,
+        effect: bool,
+        attrs_of: Any = None,
     ) -> None:
         self.name, self.function, self.effect = name, function, effect
         self.module = ""
         self.outputs = outputs.split()
         self.ignored = IGNORED_ATTRS.union(ignore.split())
-
-    @functools.cached_property
-    def _declaration(self) -> Any:
-        return getattr(self.function, "__wrapped__", self.function)
-
-    def _annotation(self, name: str) -> str:
-        annotation = self._declaration.__annotations__.get(name, "")
-        return annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+        self._declaration: Any = getattr(function, "__wrapped__", function)
+        self._attrs = attrs_of or self._declaration
 
     @functools.cached_property
     def keywords(self) -> dict[str, str]:
         """The keyword-only parameters, with their annotations."""
-        code = self._declaration.__code__
+        code = self._attrs.__code__
         names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-        return {name: self._annotation(name) for name in names}
+        return {name: _annotation(self._attrs, name) for name in names}
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
-        return self._declaration.__kwdefaults__ or {}
+        return self._attrs.__kwdefaults__ or {}
 
     @functools.cached_property
     def ref_inputs(self) -> int:
         """How many inputs are refs. They always come first."""
         code = self._declaration.__code__
-        return sum(self._annotation(name) == "Ref" for name in code.co_varnames[: code.co_argcount])
+        return sum(
+            _annotation(self._declaration, name) == "Ref" for name in code.co_varnames[: code.co_argcount]
+        )
 
     @functools.cached_property
     def gives_ref(self) -> bool:
-        return self._annotation("return") == "Ref"
+        return _annotation(self._declaration, "return") == "Ref"
 
 
 _MOST_USED = "basic variables control nn products hashing tables examples strings crosses numerals regex"
@@ -87,19 +94,22 @@ CUSTOM_OPS: dict[str, Op] = {}
 @overload
 def op(function: F, /) -> F: ...
 @overload
-def op(*names: str, outputs: str = "", ignore: str = "", effect: bool = False) -> Callable[[F], F]: ...
-def op(*names: Any, outputs: str = "", ignore: str = "", effect: bool = False) -> Any:
+def op(
+    *names: str, outputs: str = "", ignore: str = "", effect: bool = False, attrs_of: Any = None
+) -> Callable[[F], F]: ...
+def op(*names: Any, outputs: str = "", ignore: str = "", effect: bool = False, attrs_of: Any = None) -> Any:
     """Register a function as the op of its own name, or as the ops that are named.
 
     An op with several outputs returns a tuple, in which an output that is a list is a list, and
     `outputs` gives TensorFlow's names for them. `ignore` names attrs that change no answer; any
     other unknown attr is refused. With `effect`, the op runs in a function even if nothing uses it.
+    An op that passes its attrs on as `**attrs` names the function that declares them in `attrs_of`.
     """
 
     def register(function: F) -> F:
         for name in names or [function.__name__]:
             assert name not in OPS, f"{name} is defined twice"
-            OPS[name] = Op(name, function, outputs, ignore, effect)
+            OPS[name] = Op(name, function, outputs, ignore, effect, attrs_of)
             OPS[name].module = _declaring_module()
         return function
 

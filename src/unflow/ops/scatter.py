@@ -146,6 +146,7 @@ def _sliced(x: Array, begin: Array, end: Array, strides: Array, masks: dict[str,
     return x[index if ... in index else (*index, ...)]
 
 
+@op("TensorStridedSliceUpdate", attrs_of=strided_index)
 @host(like_first)
 def update_slice(x: Array, begin: Array, end: Array, strides: Array, value: Array, **masks: int) -> Array:
     out = x.copy()
@@ -155,34 +156,7 @@ def update_slice(x: Array, begin: Array, end: Array, strides: Array, value: Arra
     return out
 
 
-@op
-def TensorStridedSliceUpdate(
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    value: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Tensor:
-    return update_slice(
-        x,
-        begin,
-        end,
-        strides,
-        value,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-
-
+@op("StridedSliceGrad", attrs_of=strided_index)
 @host(lambda shape, begin, end, strides, dy: Type(dy.dtype, stated_shape(shape)))
 def slice_into_zeros(
     shape: Array, begin: Array, end: Array, strides: Array, dy: Array, **masks: int
@@ -193,31 +167,3 @@ def slice_into_zeros(
         raise Error(f"dy has the shape {list(dy.shape)}, and the slice has {list(part.shape)}")
     part[...] = dy
     return out
-
-
-@op
-def StridedSliceGrad(
-    shape: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    dy: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Tensor:
-    return slice_into_zeros(
-        shape,
-        begin,
-        end,
-        strides,
-        dy,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )

@@ -160,33 +160,9 @@ for _how in ("update", "add", "sub", "min", "max"):
     _scatter_nd(_how)
 
 
-@op("StridedSliceAssign", "ResourceStridedSliceAssign", effect=True)
-def StridedSliceAssign(
-    ref: Ref,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    value: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Ref:
-    updated = scatter.TensorStridedSliceUpdate(
-        read(ref),
-        begin,
-        end,
-        strides,
-        value,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-    return update(ref, updated)
+@op("StridedSliceAssign", "ResourceStridedSliceAssign", attrs_of=arrays.strided_index, effect=True)
+def StridedSliceAssign(ref: Ref, *inputs: Tensor, **masks: int) -> Ref:
+    return update(ref, scatter.update_slice(read(ref), *inputs, **masks))
 
 
 @op

@@ -35,6 +35,8 @@ class Gather(Movement):
                 return x.take(indices, axis)
         except IndexError:
             pass
+        if 0 in (shape := (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])):  # Nothing is read.
+            return np.empty(shape, x.dtype)
         raise out_of_range(indices, x.shape[axis])
 
     def specialize(self, x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Any:
