@@ -89,3 +89,12 @@ def test_histograms_put_values_on_an_edge_in_the_same_bin(rng):
 )
 def test_bad_counts_are_refused(case):
     check_refusal(*case)
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32])
+def test_only_narrow_floats_have_two_zeros(dtype):
+    def build(x):
+        x = tf.cast(x, dtype)
+        return tf.unique(x).idx, tf.raw_ops.UniqueV2(x=x, axis=[0]).idx
+
+    check(build, np.float32([0, -0.0, 0, -0.0, np.nan, np.nan, 1]))

@@ -99,6 +99,7 @@ def test_encoding_replaces_what_is_no_code_point(points, encoding, errors):
 def test_scripts_have_icus_numbers():
     letters = np.int32([*range(-1, 0x800), *map(ord, "あア中한😊𐐀𑼄"), 0xD800, 0x10FFFF, 0x110000])
     check(tf.strings.unicode_script, letters)
+    check(tf.strings.unicode_script, np.arange(0x20000, dtype=np.int32), modes=["eager"])
     check(tf.strings.unicode_script, np.int32([]))
 
 

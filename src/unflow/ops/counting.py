@@ -10,7 +10,7 @@ from unflow.core import prims as p
 from unflow.core.host import Host, host
 from unflow.core.sizes import smaller
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, DType, float64, int32, int64, is_integer
+from unflow.dtypes import Array, DType, float64, int16, int32, int64, is_integer, is_narrow_float
 from unflow.errors import Error
 from unflow.ops.grouping import (
     as_count,
@@ -36,7 +36,10 @@ _COUNT_OUTPUTS = "output_indices output_values output_dense_shape"
 def unique(x: Array, *, dtype: DType) -> tuple[Array, Array]:
     """The distinct elements in the order of their first occurrence, and each element's place among them."""
     expect_rank(1, x=x)
-    firsts, numbers = number_distinct(x)
+    # In 16 bits, TensorFlow tells -0 from 0.
+    firsts, numbers = number_distinct(
+        np.where(x == x, x.view(int16), np.nan) if is_narrow_float(x.dtype) else x
+    )
     return x[firsts], numbers.astype(dtype, copy=False)
 
 

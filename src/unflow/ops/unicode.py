@@ -54,6 +54,16 @@ _SCRIPTS = """
 """
 _UNKNOWN_SCRIPT = 103
 _SCRIPT_PAGE = 1024
+_NEW_IN_UNICODE_16 = {  # RE2 may not know them yet. The keys are ICU's numbers for the scripts.
+    0: "2427-2429 31E4-31E5 1CC00-1CCF9 1CD00-1CEB3 1F8B2-1F8BB 1F8C0-1F8C1 1FA89 1FA8F 1FABE 1FAC6 1FADC"
+    " 1FADF 1FAE9 1FBCB-1FBEF",
+    2: "897 10EC2-10EC4 10EFC", 8: "1C89-1C8A", 25: "A7CB-A7CD A7DA-A7DC", 28: "116D0-116E3",
+    62: "1B4E-1B4F 1B7F", 71: "13460-143FA", 191: "18CFF", 198: "11F5A",
+    201: "10D40-10D65 10D69-10D85 10D8E-10D8F", 202: "16100-16139", 203: "16D40-16D79",
+    204: "1E5D0-1E5FA 1E5FF", 205: "11BC0-11BE1 11BF0-11BF9", 206: "105C0-105F3",
+    207: "11380-11389 1138B 1138E 11390-113B5 113B7-113C0 113C2 113C5 113C7-113CA 113CC-113D5 113D7-113D8"
+    " 113E1-113E2",
+}  # fmt: skip
 
 
 def _mark(error: Any) -> tuple[str, int]:
@@ -253,6 +263,9 @@ def _script_page(page: int) -> Array:
         pattern, numbers = _script_runs()
         for run in pattern.finditer("".join(map(chr, range(first, first + _SCRIPT_PAGE)))):
             scripts[run.start() : run.end()] = numbers[run.lastindex - 1]
+    for number, runs in _NEW_IN_UNICODE_16.items():
+        for low, _, high in (run.partition("-") for run in runs.split()):
+            scripts[max(int(low, 16) - first, 0) : max(int(high or low, 16) + 1 - first, 0)] = number
     return scripts
 
 
@@ -260,9 +273,11 @@ def _script_page(page: int) -> Array:
 @host(like_first)
 def UnicodeScript(points: Array) -> Array:
     valid = (points >= 0) & (points <= _LAST)
-    pages, places = np.divmod(points * valid, _SCRIPT_PAGE)
+    known = points * valid
+    pages = known // _SCRIPT_PAGE
     used = np.bincount(pages.ravel(), minlength=1) > 0
     table = np.array([_script_page(page) for page in used.nonzero()[0].tolist()], int32).reshape(
         -1, _SCRIPT_PAGE
     )
-    return np.where(valid, table[(used.cumsum() - 1)[pages], places], int32.type(-1))
+    shifts = (used.cumsum() - 1 - np.arange(len(used))) * _SCRIPT_PAGE
+    return np.where(valid, table.take(known + shifts.take(pages)), int32.type(-1))

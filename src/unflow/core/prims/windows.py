@@ -84,7 +84,7 @@ class Conv(Primitive):
             *_, depth, outputs = w.shape
             groups = x.shape[-1] // depth
             total = np.zeros(shape, x.dtype)
-            for place, tap in taps(x, w.shape[:-2], strides, dilations, pads, 0):
+            for place, tap in taps(x, w.shape[:-2], strides, dilations, pads, 0) if groups else ():
                 if groups == 1:
                     total += (tap.reshape(-1, depth) @ w[place]).reshape(shape)
                 else:
@@ -99,7 +99,7 @@ class Conv(Primitive):
         *window, depth, outputs = map(int, w.shape)
         channels = x.shape[-1]
         if isinstance(channels, int) and (
-            not depth or not channels or channels % depth or outputs % (channels // depth)
+            not depth or channels % depth or outputs % (channels // depth or 1)
         ):
             raise Error(f"a filter of shape {list(w.shape)} does not suit {channels} channels")
         counts = window_counts(x.shape[1:-1], tuple(window), strides, dilations, pads)
