@@ -16,6 +16,7 @@ from unflow.compiler.partition import Region
 from unflow.compiler.plan import Options, Plan
 from unflow.core import prims as p
 from unflow.core.prims import fused, recurrent
+from unflow.core.prims.elementwise import Arithmetic
 from unflow.core.tracing import Primitive, Trace
 from unflow.core.values import Type
 
@@ -25,7 +26,9 @@ EVERY = {
     for each in vars(importlib.import_module(module.name)).values()
     if isinstance(each, Primitive)
 }
-ELEMENTWISE = {each.name: each for each in EVERY if type(each) is p.Elementwise and each.onnx_dtypes}
+ELEMENTWISE = {
+    each.name: each for each in EVERY if type(each) in (p.Elementwise, Arithmetic) and each.onnx_dtypes
+}
 BINARY = "add subtract multiply divide power maximum minimum equal not_equal less less_equal"
 BINARY += " logical_and logical_or"
 PARAMS = {

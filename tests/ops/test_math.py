@@ -140,3 +140,16 @@ def test_positions_and_scans(x, exclusive, reverse):
 
 def test_an_axis_that_arrives_at_run_time():
     check(lambda x, axis: tf.exp(tf.reduce_sum(x, axis)) + 1, np.float32([[1, 2], [3, 4]]), np.int32([1]))
+
+
+@pytest.mark.parametrize("exponent", [0.5, [0.5], -0.5])
+def test_a_power_of_a_half_is_not_a_root(exponent):
+    check(lambda x, y: [x**y, 1 / x**y], np.float32([-np.inf, -0.0, -1, 4, np.inf]), np.float32(exponent))
+
+
+def test_a_nan_from_an_overflow_prevails_in_an_extremum():
+    def build(x):
+        y = x * x - x * 1e30
+        return tf.reduce_max(y, 1), tf.reduce_min(y, 1)
+
+    check(build, np.float32([[1, 1e30, 2], [1, 2, 3]]))

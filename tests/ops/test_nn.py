@@ -116,3 +116,15 @@ def test_einsum(equation):
     terms = equation.replace("...", "ab").partition("->")[0].split(",")
     inputs = [floats(*(ord(label) - 95 for label in term)) for term in terms]
     check(lambda *inputs: tf.raw_ops.Einsum(inputs=inputs, equation=equation), *inputs)
+
+
+def test_batch_norm_of_nothing_has_no_statistics():
+    def build(x, v):
+        return tf.raw_ops.FusedBatchNormV3(x=x, scale=v, offset=v, mean=v, variance=v, is_training=False)[:3]
+
+    check(build, np.zeros((0, 2, 2, 2), np.float32), np.float32([1, 2]))
+
+
+def test_a_convolution_over_no_channels_gives_zeros():
+    x, w = np.zeros((1, 2, 2, 0), np.float32), np.ones((1, 1, 1, 2), np.float32)
+    check(lambda x: tf.nn.conv2d(x, w, 1, "SAME"), x, shapes=[[None] * 4])

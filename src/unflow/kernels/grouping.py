@@ -22,12 +22,10 @@ def combine_rows(out: OutFloat32s2, targets: Int64s, rows: Float32s2, sources: I
                 total[column] *= row[column]
         elif how == MINIMUM:
             for column in range(row.size):
-                old, new = total[column], row[column]
-                total[column] = new if new != new else min(old, new)
+                total[column] = np.minimum(total[column], row[column])
         else:
             for column in range(row.size):
-                old, new = total[column], row[column]
-                total[column] = new if new != new else max(old, new)
+                total[column] = np.maximum(total[column], row[column])
 
 
 @kernel

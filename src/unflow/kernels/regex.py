@@ -32,7 +32,8 @@ def _classify(data: Any, text: Any, edges: Any, classes: Any, masks: Any, offset
     end = at + length_of(text)
     masks[0] = ANYTHING | EDGE
     while at < end:
-        point = entry = np.int64(data[uint64(at)])
+        point: Any = np.int64(data[uint64(at)])
+        entry = point
         offsets[uint64(count)] = at
         at += 1
         if point >= ASCII:

@@ -22,6 +22,7 @@ _PCM = 1
 _FULL_SCALE = 2**15
 _BEFORE_FORMAT = {b"JUNK", b"bext", b"iXML", b"qlty", b"mext", b"levl", b"link", b"axml"}
 _QUIETEST = 1e-12
+_QUIET_PRODUCT = 2**18
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -114,11 +115,14 @@ def AudioSpectrogram(
 ) -> Array:
     _spectrogram(audio, window_size=window_size, stride=stride)
     length = _fft_length(window_size)
-    if len(audio) < window_size:
-        return np.zeros((audio.shape[1], 0, length // 2 + 1), float32)
+    count = max((len(audio) - window_size) // stride + 1, 0)
+    if not (count and audio.size):
+        return np.zeros((audio.shape[1], count, length // 2 + 1), float32)
     # In float64, as in TensorFlow: quiet bins go under a logarithm, where float32's noise would show.
-    frames = np.lib.stride_tricks.sliding_window_view(audio.T.astype(float64), window_size, 1)[:, ::stride]
-    padded = np.zeros((*frames.shape[:2], length))
+    channels = np.ascontiguousarray(audio.T, float64)
+    steps = 8 * len(audio), 8 * min(stride, len(audio)), 8
+    frames: Array = np.ndarray((len(channels), count, window_size), float64, channels, 0, steps)
+    padded = np.zeros((len(channels), count, length))
     np.multiply(frames, _hann(window_size), out=padded[..., :window_size])
     parts = np.fft.rfft(padded).view(float64).astype(float32)
     parts *= parts
@@ -132,13 +136,23 @@ def _hann(size: int) -> Array:
 
 
 @functools.lru_cache(8)
-def _mel_filters(bins: int, rate: int, channels: int, lowest: float, highest: float) -> Array:
-    """[bins, channels]: triangles that are evenly spaced in mels. They leave out the constant bin."""
+def _mel_filters(bins: int, rate: int, channels: int, lowest: float, highest: float) -> tuple[slice, Array]:
+    """The bins that count, and their weights in triangles that are evenly spaced in mels."""
     low, high = np.log1p(np.array([lowest, highest]) / 700)
-    hertz_per_bin, index = 0.5 * rate / (bins - 1), np.arange(bins)[:, None]
-    places = (np.log1p(index * hertz_per_bin / 700) - low) / (high - low) * (channels + 1)
-    used = (index >= int(1.5 + lowest / hertz_per_bin)) & (index <= int(highest / hertz_per_bin))
-    return np.maximum(1 - np.abs(places - np.arange(1, channels + 1)), 0) * used
+    hertz_per_bin = 0.5 * rate / (bins - 1)
+    used = slice(int(1.5 + lowest / hertz_per_bin), int(highest / hertz_per_bin) + 1)
+    places = (
+        (np.log1p(np.arange(bins)[used, None] * hertz_per_bin / 700) - low) / (high - low) * (channels + 1)
+    )
+    return used, np.maximum(1 - np.abs(places - np.arange(1, channels + 1)), 0).astype(float32)
+
+
+def _quiet_product(x: Array, w: Array) -> Array:
+    """In pieces too small for BLAS to wake its threads, which would fight the runtime's for the cores."""
+    out, step = np.empty((len(x), w.shape[1]), w.dtype), max(_QUIET_PRODUCT // max(w.size, 1), 1)
+    for start in range(0, len(x), step):
+        np.matmul(x[start : start + step], w, out=out[start : start + step])
+    return out
 
 
 @functools.lru_cache(8)
@@ -172,8 +186,9 @@ def Mfcc(
     bins, rate = spectrogram.shape[2], int(sample_rate)
     if int(highest / (0.5 * rate / (bins - 1))) >= bins:  # Past the last bin, TensorFlow filters nothing.
         return np.zeros((*spectrogram.shape[:2], count), float32)
-    # A product for each frame, which is too small for BLAS to wake its threads.
-    energies = np.sqrt(spectrogram[:, :, None], dtype=float64) @ _mel_filters(
-        bins, rate, channels, lowest, highest
+    used, filters = _mel_filters(bins, rate, channels, lowest, highest)
+    energies = _quiet_product(np.sqrt(spectrogram.reshape(-1, bins)[:, used]), filters)
+    cepstra = _quiet_product(
+        np.log(np.maximum(energies, _QUIETEST), dtype=float64), _cosines(channels, count)
     )
-    return (np.log(np.maximum(energies, _QUIETEST)) @ _cosines(channels, count))[:, :, 0].astype(float32)
+    return cepstra.astype(float32).reshape(*spectrogram.shape[:2], count)

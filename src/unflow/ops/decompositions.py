@@ -19,8 +19,6 @@ from unflow.ops.diagonals import require_matrices
 from unflow.ops.registry import op
 from unflow.ops.solvers import adjoint_of, each_matrix, not_invertible, require_square
 
-_LARGE = 32
-"""From this size on, LAPACK on each matrix is quicker than NumPy on all at once."""
 _JACOBI_COLUMNS = 16
 """From this many columns on, TensorFlow's SVD divides and conquers. So does LAPACK's, with other signs."""
 
@@ -103,15 +101,8 @@ def _eliminate(lu: Array) -> Array:
 @host(lambda x, *, output_idx_type: [Type(x.dtype, x.shape), Type(output_idx_type, x.shape[:-1])])
 def Lu(x: Array, *, output_idx_type: DType = int32) -> tuple[Array, Array]:
     require_square(x)
-    size = x.shape[-1]
     lu = _stack(x).astype(np.promote_types(x.dtype, float32))
-    if size >= _LARGE and lu.size and lu.dtype.kind == "f":  # LAPACK picks complex pivots by another norm.
-        import scipy.linalg
-
-        places, lower, upper = scipy.linalg.lu(lu, p_indices=True, check_finite=False)
-        lu, order = np.tril(lower, -1) + upper, places.argsort()
-    else:
-        order = _eliminate(lu)
+    order = _eliminate(lu)
     if not (abs(lu.diagonal(0, 1, 2)) > 0).all():
         raise not_invertible()
     return *_unstacked(x, lu), order.astype(output_idx_type).reshape(x.shape[:-1])  # type: ignore[return-value]
@@ -186,12 +177,6 @@ def Svd(x: Array, *, compute_uv: bool = True, full_matrices: bool = False) -> tu
 def _tridiagonalize(a: Array) -> Array:
     """Householder's reduction of Hermitian matrices, in place. Gives Q; the subdiagonal comes out real."""
     q = _identities(len(a), a.shape[-1], a.dtype)
-    if a.shape[-1] >= _LARGE:
-        from scipy.linalg import hessenberg
-
-        for index, matrix in enumerate(a):
-            a[index], q[index] = hessenberg(matrix, calc_q=True)
-        return q
     for k in range(1, a.shape[-1]):
         column = a[:, k:, k - 1 : k]
         head = column[:, :1].copy()

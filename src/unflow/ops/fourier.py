@@ -15,6 +15,8 @@ from unflow.dtypes import Array, DType, complex64, float32, int32
 from unflow.errors import Error
 from unflow.ops.registry import Static, op
 
+_MANY_SAMPLES = 2**11
+
 
 def _transformed(x: Tensor, lengths: Tensor, *, kind: str, axes: tuple[int, ...], dtype: DType) -> Type:
     shape = list(x.shape)
@@ -30,8 +32,6 @@ def transform(
     x: Array, lengths: Array, *, kind: str, axes: tuple[int, ...], dtype: DType, pad: bool
 ) -> Array:
     """Axes that are too long are cut. Those that are too short are an error, unless `pad`."""
-    import scipy.fft  # On many short rows it is several times as quick as NumPy's.
-
     shape: Any = _transformed(x, lengths, kind=kind, axes=axes, dtype=dtype).shape
     sizes = lengths.tolist()
     for axis, length in zip(axes, sizes):
@@ -42,9 +42,15 @@ def transform(
             )
     if not (x.size and math.prod(shape)):
         return np.zeros(shape, dtype)
-    if len(axes) == 1:
-        return getattr(scipy.fft, kind)(x, sizes[0], axes[0])
-    return getattr(scipy.fft, f"{kind}n")(x, sizes, axes)
+    function: Any = getattr(np.fft, kind if len(axes) == 1 else f"{kind}n")
+    where = (sizes[0], axes[0]) if len(axes) == 1 else (sizes, axes)
+    if kind.startswith("i") or dtype != complex64 or x.size < _MANY_SAMPLES:
+        return function(x, *where)
+    # Unless it has to scale, NumPy takes single precision through double, several times as slowly.
+    result = function(x, *where, norm="forward")
+    parts = result.view(float32) if result.flags.c_contiguous else result
+    parts *= math.prod(sizes)
+    return result
 
 
 def _over(x: Tensor, lengths: Tensor, axes: tuple[int, ...], kind: str, asked: DType, *, pad: bool) -> Tensor:

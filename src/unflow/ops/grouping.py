@@ -197,11 +197,6 @@ def row_keys(indices: Array) -> Array:
     return keys
 
 
-def row_order(indices: Array) -> Array:
-    """The stable order that sorts the rows of a matrix."""
-    return sorting_order(row_keys(indices))
-
-
 def sorting_order(keys: Array) -> Array:
     """A stable `argsort` of int64 keys that are not negative."""
     shift = len(keys).bit_length()

@@ -3,33 +3,53 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
+from unflow.core.prims.quickening import quickened
 from unflow.core.sizes import CannotStage, same
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, bool_, complex64, float32, float64, is_integer
 from unflow.errors import Error
+from unflow.kernels import elementary
+from unflow.kernels.jit import Kernel
 from unflow.ops.registry import op
 
 
-def register_plain(table: dict[str, Callable[..., Tensor]]) -> None:
-    """Ops without attrs that are one function each. A key may hold several names."""
+def register_plain(count: int, table: Mapping[str, Callable[..., Tensor]]) -> None:
+    """Ops of `count` inputs and no attrs that are one function each. A key may hold several names."""
     for names, function in table.items():
-        op(*names.split())(_positional(function))
+        op(*names.split())(_positional(count, function))
 
 
-def _positional(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *inputs: function(*inputs)
+def _positional(count: int, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(*inputs: Tensor) -> Tensor:
+        if len(inputs) != count:  # NumPy would write its result into one more.
+            raise Error(f"it has {len(inputs)} inputs, and takes {count}")
+        return function(*inputs)
+
+    return apply
+
+
+_KERNELS: dict[Callable[..., Array], Kernel] = {
+    np.log1p: elementary.log1p,
+    np.expm1: elementary.expm1,
+    np.arcsin: elementary.asin,
+    np.arccos: elementary.acos,
+    np.arctan: elementary.atan,
+    np.arctan2: elementary.atan2,
+    np.tan: elementary.tan,
+}
 
 
 @functools.cache
 def on_numpy(function: Callable[..., Array]) -> p.Elementwise:
-    return p.Elementwise(function.__name__, p.through_float32(function))
+    rule = quickened(function, _KERNELS[function]) if function in _KERNELS else function
+    return p.Elementwise(function.__name__, p.through_float32(rule))
 
 
 def _shift(ufunc: np.ufunc) -> p.Elementwise:
@@ -40,17 +60,8 @@ def _shift(ufunc: np.ufunc) -> p.Elementwise:
 
 
 register_plain(
+    1,
     {
-        "Add AddV2": p.add,
-        "Sub": p.subtract,
-        "Mul": p.multiply,
-        "FloorDiv": p.floor_divide,
-        "FloorMod": p.floor_mod,
-        "TruncateDiv": p.truncate_divide,
-        "Mod TruncateMod": p.truncate_mod,
-        "Pow": p.power,
-        "Maximum": p.maximum,
-        "Minimum": p.minimum,
         "Neg": p.negative,
         "Abs": p.absolute,
         "Sign": p.sign,
@@ -65,38 +76,53 @@ register_plain(
         "Erf": p.erf,
         "Erfc": p.erfc,
         "Sigmoid": p.sigmoid,
-        "Less": p.less,
-        "LessEqual": p.less_equal,
-        "Greater": p.greater,
-        "GreaterEqual": p.greater_equal,
         "IsNan": p.is_nan,
         "IsInf": p.is_inf,
-        "LogicalAnd": p.logical_and,
-        "LogicalOr": p.logical_or,
         "LogicalNot": p.logical_not,
-        "SelectV2": p.where,
         "Log1p": on_numpy(np.log1p),
         "Expm1": on_numpy(np.expm1),
         "Tan": on_numpy(np.tan),
         "Asin": on_numpy(np.arcsin),
         "Acos": on_numpy(np.arccos),
         "Atan": on_numpy(np.arctan),
-        "Atan2": on_numpy(np.arctan2),
         "Sinh": on_numpy(np.sinh),
         "Cosh": on_numpy(np.cosh),
         "Asinh": on_numpy(np.arcsinh),
         "Acosh": on_numpy(np.arccosh),
         "Atanh": on_numpy(np.arctanh),
-        "NextAfter": on_numpy(np.nextafter),
         "Conj": on_numpy(np.conjugate),
+        "Invert": on_numpy(np.invert),
+    },
+)
+register_plain(
+    2,
+    {
+        "Add AddV2": p.add,
+        "Sub": p.subtract,
+        "Mul": p.multiply,
+        "FloorDiv": p.floor_divide,
+        "FloorMod": p.floor_mod,
+        "TruncateDiv": p.truncate_divide,
+        "Mod TruncateMod": p.truncate_mod,
+        "Pow": p.power,
+        "Maximum": p.maximum,
+        "Minimum": p.minimum,
+        "Less": p.less,
+        "LessEqual": p.less_equal,
+        "Greater": p.greater,
+        "GreaterEqual": p.greater_equal,
+        "LogicalAnd": p.logical_and,
+        "LogicalOr": p.logical_or,
+        "Atan2": on_numpy(np.arctan2),
+        "NextAfter": on_numpy(np.nextafter),
         "BitwiseAnd": on_numpy(np.bitwise_and),
         "BitwiseOr": on_numpy(np.bitwise_or),
         "BitwiseXor": on_numpy(np.bitwise_xor),
-        "Invert": on_numpy(np.invert),
         "LeftShift": _shift(np.left_shift),
         "RightShift": _shift(np.right_shift),
-    }
+    },
 )
+register_plain(3, {"SelectV2": p.where})
 
 
 @op("Div", "RealDiv")
@@ -126,10 +152,7 @@ def SquaredDifference(x: Tensor, y: Tensor) -> Tensor:
 
 
 def conjugate(x: Tensor) -> Tensor:
-    return _conjugate(x) if x.dtype.kind == "c" else x
-
-
-_conjugate = on_numpy(np.conjugate)
+    return on_numpy(np.conjugate)(x) if x.dtype.kind == "c" else x
 
 
 @op("Round", "Rint")
@@ -159,10 +182,7 @@ def Xlogy(x: Tensor, y: Tensor) -> Tensor:
 
 @op
 def Xlog1py(x: Tensor, y: Tensor) -> Tensor:
-    return p.where(p.equal(x, 0), 0, x * _log1p(y))
-
-
-_log1p = on_numpy(np.log1p)
+    return p.where(p.equal(x, 0), 0, x * on_numpy(np.log1p)(y))
 
 
 @op

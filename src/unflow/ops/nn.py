@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from unflow.core import prims as p
-from unflow.core.sizes import larger
+from unflow.core.sizes import at_most, larger
 from unflow.core.values import Tensor
 from unflow.dtypes import float32
 from unflow.errors import Error
@@ -15,9 +15,9 @@ from unflow.ops.math import register_plain
 from unflow.ops.registry import op
 from unflow.ops.windows import is_channels_first
 
-_SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554805, 1.7580993408473768
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
-register_plain({"Relu": p.relu, "Elu": p.elu, "Softplus": p.softplus})
+register_plain(1, {"Relu": p.relu, "Elu": p.elu, "Softplus": p.softplus})
 
 
 @op
@@ -32,7 +32,7 @@ def LeakyRelu(x: Tensor, *, alpha: float = 0.2) -> Tensor:
 
 @op
 def Selu(x: Tensor) -> Tensor:
-    return p.where(p.less(x, 0), p.multiply(p.elu(x), _SELU_SCALED_ALPHA), p.multiply(x, _SELU_SCALE))
+    return p.multiply(p.leaky_relu(p.elu(x), alpha=_SELU_ALPHA), _SELU_SCALE)
 
 
 @op
@@ -112,6 +112,8 @@ def FusedBatchNorm(
     shift = _per_channel(offset, x, axis, "offset")
     if not is_training:
         shift = shift - _per_channel(mean, x, axis, "mean") * factor
+        if not at_most(1, size := p.size_of(x)):  # Of no elements, TensorFlow reports no statistics.
+            mean, variance = (p.where(p.equal(p.scalar(size), 0), np.nan, each) for each in (mean, variance))
     return (
         p.cast(wide * factor + shift, x.dtype),
         mean,

@@ -19,6 +19,8 @@ from unflow.ops.losses import require_rank, widened
 from unflow.ops.registry import op
 from unflow.ops.windows import Ints, padding_pairs, spatial
 
+_BANDED_DEPTH = 384
+
 
 def _patches(x: Tensor, ksizes: Ints, strides: Ints, rates: Ints, padding: str, rank: int) -> Tensor:
     require_rank(x, rank, "the input")
@@ -154,10 +156,15 @@ def LRN(
     if depth_radius < 0:
         raise Error(f"depth_radius must not be negative: {depth_radius}")
     wide, depth = widened(x), x.shape[-1]
-    radius = depth_radius if depth_radius <= 16 else min(depth_radius, int(depth))
-    squares = p.pad(wide * wide, [(0, 0)] * 3 + [(radius, radius)])
-    first, *others = (p.slice_axis(squares, 3, start, start + depth) for start in range(2 * radius + 1))
-    base = sum(others, first) * alpha + bias
+    if type(depth) is int and depth <= _BANDED_DEPTH:  # One product, as in TensorFlow.
+        band = abs(np.arange(depth) - np.arange(depth)[:, None]) <= depth_radius
+        total = (wide * wide) @ band.astype(wide.dtype)
+    else:
+        radius = depth_radius if depth_radius <= 16 else min(depth_radius, int(depth))
+        squares = p.pad(wide * wide, [(0, 0)] * 3 + [(radius, radius)])
+        first, *others = (p.slice_axis(squares, 3, start, start + depth) for start in range(2 * radius + 1))
+        total = sum(others, first)
+    base = total * alpha + bias
     if beta in (0.5, 0.75):  # Roots are several times quicker than powers.
         root = p.sqrt(base)
         return p.cast(wide / (root if beta == 0.5 else root * p.sqrt(root)), x.dtype)

@@ -133,10 +133,11 @@ def QuantizeV2(
         low, high = _flushed((first + narrow_range) / factor), last / factor
         codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_half_away)(np.clip(x, low, high) * factor)
     else:
-        scaled = (np.clip(x, low, high) - low) * ((last - first) / (high - low).astype(float64)).astype(
-            float32
-        )
-        codes = round_half_away(scaled + first) if first else scaled + 0.5
+        codes = np.clip(x, low, high)
+        codes -= low
+        codes *= ((last - first) / (high - low).astype(float64)).astype(float32)
+        codes += first or 0.5
+        codes = round_half_away(codes) if first else codes
     shape = () if axis == -1 else (-1,)
     return codes.astype(T), low.reshape(shape), high.reshape(shape)
 
@@ -164,7 +165,10 @@ def Dequantize(
     if mode == "SCALED":
         step = np.maximum(low / (first + narrow_range), high / last) if first else high / last
         return x.astype(float32) * _flushed(step)
-    return ((x.astype(float32) - first) * ((high - low) / (last - first)) + low).astype(dtype)
+    floats = np.subtract(x, first, dtype=float32) if first else x.astype(float32)
+    floats *= (high - low) / (last - first)
+    floats += low
+    return floats.astype(dtype, copy=False)
 
 
 @op(outputs="output_min output_max")

@@ -67,8 +67,11 @@ def ragged_range(starts: Array, limits: Array, deltas: Array, *, dtype: DType) -
     lengths = _range_lengths(starts, limits, deltas)
     splits = _narrowed(splits_of(lengths), dtype)
     if is_integer(starts.dtype):
-        steps = np.arange(splits[-1], dtype=starts.dtype) * deltas.repeat(lengths)
-        return splits, steps + (starts - splits[:-1].astype(starts.dtype) * deltas).repeat(lengths)
+        steps = np.arange(splits[-1], dtype=starts.dtype)
+        if (deltas != 1).any():
+            steps *= deltas.repeat(lengths)
+        steps += (starts - splits[:-1].astype(starts.dtype) * deltas).repeat(lengths)
+        return splits, steps
     # Floats are added up step by step, which rounds otherwise than multiplying. Equal lengths go together.
     values = np.empty(splits[-1], starts.dtype)
     for length in np.unique(lengths[lengths > 0]).tolist():

@@ -51,6 +51,8 @@ def ragged_to_dense(
         raise Error(f"a default of shape {list(default.shape)} does not fit values of shape {list(inner)}")
     if sizes[0] < 0:
         sizes[0] = count
+    if kinds == ("ROW_SPLITS",) and sizes[0] == count == parts[0].size - 1 and not inner:
+        return _padded_rows(values, default, _lengths(parts[0], count, len(values)), sizes[1])
     # The flat place of each row in the result, axis by axis, and whether it is kept.
     places = np.arange(count)
     kept = None if count <= sizes[0] else places < sizes[0]
@@ -76,6 +78,35 @@ def ragged_to_dense(
     return out.reshape(*sizes, *inner)
 
 
+def _padded_rows(values: Array, default: Array, lengths: Array, width: int) -> Array:
+    """The usual case, by a mask, which is quicker than an index for each value."""
+    longest, values = max(bounds(lengths)[1], 0), values[: lengths.sum()]
+    out = np.empty((len(lengths), longest if width < 0 else width), values.dtype)
+    out[...] = default
+    if out.size:
+        kept = np.minimum(lengths, out.shape[1])
+        if longest > out.shape[1]:
+            values = values[_leading(kept, lengths)]
+        out.ravel()[_leading(kept, out.shape[1])] = values
+    return out
+
+
+def _leading(counts: Array, lengths: Array | int) -> Array:
+    """A flat mask of the first `counts` elements in rows of `lengths`."""
+    runs = np.empty((len(counts), 2), int64)
+    runs[:, 0], runs[:, 1] = counts, lengths - counts
+    return np.frombuffer(b"\1\0" * len(counts), bool).repeat(runs.ravel())
+
+
+def _lengths(splits: Array, count: int, limit: int) -> Array:
+    lengths = row_lengths(splits)
+    if len(lengths) > count:
+        raise Error(f"the row splits describe {len(lengths)} rows, and there are {count}")
+    if splits.item(-1) > limit:
+        raise Error(f"the row splits describe {splits[-1]} elements, and there are {limit}")
+    return lengths
+
+
 def _asked_sizes(shape: Array, rank: int, inner: tuple[int, ...]) -> list[int]:
     """The sizes of the outer axes, with -1 for those that the data decides."""
     if shape.ndim == 0 and shape.item() == -1:
@@ -99,11 +130,7 @@ def _row_count(kind: str, part: Array) -> int:
 def _coordinates(kind: str, part: Array, count: int, limit: int) -> tuple[Array, Array, int]:
     """The row and column of each of at most `limit` elements, and the longest of `count` rows' length."""
     if kind == "ROW_SPLITS":
-        starts, lengths = part, row_lengths(part)
-        if len(lengths) > count:
-            raise Error(f"the row splits describe {len(lengths)} rows, and there are {count}")
-        if part.item(-1) > limit:
-            raise Error(f"the row splits describe {part[-1]} elements, and there are {limit}")
+        starts, lengths = part, _lengths(part, count, limit)
         rows = row_ids(lengths)
     elif kind == "VALUE_ROWIDS":
         if part.ndim != 1 or not is_sorted(part) or (len(part) and not 0 <= part[0] <= part[-1] < count):

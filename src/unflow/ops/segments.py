@@ -65,6 +65,10 @@ def segment_reduce(data: Array, ids: Array, *, combiner: str) -> Array:
     if ids.ndim != 1 or data.shape[:1] != ids.shape:
         raise Error(f"segment ids of shape {list(ids.shape)} do not fit data of shape {list(data.shape)}")
     count = _sorted_count(ids)
+    if data.ndim == 1 and combiner in ("min", "max") and len(ids):  # Each run is one vectorised call.
+        out, starts = np.zeros(count, data.dtype), np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]])
+        out[ids[starts]] = (np.minimum if combiner == "min" else np.maximum).reduceat(data, starts)
+        return out
     out = _reduce(data, ids, count, combiner)
     if combiner == "mean":
         lengths = _lengths(ids, count, data.ndim).astype(data.dtype)

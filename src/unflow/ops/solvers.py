@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unflow import extras
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.values import Tensor, Type
@@ -160,6 +161,7 @@ def MatrixSolveLs(matrix: Array, rhs: Array, l2: Array, *, fast: bool = True) ->
 @op
 @host(_like_broadcast_rhs)
 def BandedTriangularSolve(bands: Array, rhs: Array, *, lower: bool = True, adjoint: bool = False) -> Array:
+    extras.require("scipy", "BandedTriangularSolve")
     from scipy.linalg import get_lapack_funcs
 
     require_matrices(bands)
@@ -193,6 +195,7 @@ def TridiagonalSolve(
     diagonals: Array, rhs: Array, *, partial_pivoting: bool = True, perturb_singular: bool = False
 ) -> Array:
     """A singular system gives NaN."""
+    extras.require("scipy", "TridiagonalSolve")
     from scipy.linalg import get_lapack_funcs
 
     def solve(system: Array, rhs: Array) -> Any:
@@ -238,6 +241,7 @@ def TridiagonalMatMul(above: Array, main: Array, below: Array, rhs: Array) -> Ar
 
 def _matrix_function(name: str, scipy_name: str) -> None:
     def apply(x: Array) -> Any:
+        extras.require("scipy", name)
         import scipy.linalg
 
         if not np.isfinite(x).all():

@@ -6,6 +6,7 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.quickening import MANY, mixed
 from unflow.core.sizes import Size
 from unflow.core.values import Tensor, Type, is_staged
 from unflow.dtypes import Array, float32, int64, is_integer, is_narrow_float
@@ -31,9 +32,6 @@ from unflow.ops.sparse import (
     sparse_types,
     with_one_length,
 )
-
-_LARGE_PRODUCT = 2**15
-"""From this many multiplications on, SciPy repays the time that it takes to load."""
 
 
 def _merged_places(a: Array, b: Array) -> tuple[Array, Array, int]:
@@ -178,13 +176,11 @@ def sparse_dense_matmul(
     if is_narrow_float(dtype):
         values, b = values.astype(float32), b.astype(float32)
     rows, columns = indices.T
-    if len(values) * b.shape[1] < _LARGE_PRODUCT:
+    if len(values) * b.shape[1] >= MANY and b.dtype == values.dtype and b.dtype in p.FLOATS:
+        out = mixed(b, 0, sizes[0], rows.astype(int64), columns.astype(int64), values)
+    else:
         out = np.zeros((sizes[0], b.shape[1]), b.dtype)
         combine_into(out, rows, b.take(columns, 0) * values[:, None], "add")
-    else:
-        import scipy.sparse
-
-        out = scipy.sparse.coo_matrix((values, (rows, columns)), sizes) @ b
     return out.astype(dtype, copy=False)
 
 

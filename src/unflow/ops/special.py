@@ -1,4 +1,4 @@
-"""Special functions. SciPy computes them; what is here is TensorFlow's answers at the edges."""
+"""Special functions. SciPy computes most; what is here is TensorFlow's answers at the edges."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from unflow import extras
 from unflow.core import prims as p
+from unflow.core.prims.quickening import mapped
 from unflow.core.values import Tensor
 from unflow.dtypes import Array
+from unflow.kernels import elementary
 from unflow.ops.math import register_plain, require_same_shape
 from unflow.ops.registry import op
 
@@ -19,6 +22,7 @@ Formula = Callable[..., Any]
 
 def _primitive(name: str, formula: Formula) -> p.Elementwise:
     def compute(*operands: Array) -> Array:
+        extras.require("scipy", name)
         import scipy.special
 
         return formula(scipy.special, *operands)
@@ -32,6 +36,10 @@ def _polygamma(s: Any, n: Array, x: Array) -> Array:
     return np.where((n < 0) | (n != np.floor(n)), np.nan, np.where(n == 0, _digamma(s, x), higher))
 
 
+def _lgamma(x: Array) -> Array:
+    return mapped(elementary.lgamma64, x.astype(np.float64, copy=False))
+
+
 def _digamma(s: Any, x: Array) -> Array:
     return np.where(x == 0, np.nan, s.psi(x))
 
@@ -43,7 +51,6 @@ def _zeta(s: Any, x: Array, q: Array) -> Array:
 
 
 _FORMULAS: dict[str, Formula] = {
-    "Lgamma": lambda s, x: s.gammaln(np.where(np.isinf(x), np.inf, x)),
     "Digamma": lambda s, x: s.psi(x),
     "Polygamma": _polygamma,
     "Zeta": _zeta,
@@ -71,7 +78,10 @@ _FORMULAS: dict[str, Formula] = {
     "BesselY1": lambda s, x: np.where((x == 0) & (x.itemsize == 4), np.nan, s.y1(np.maximum(x, 0))),
 }
 PRIMITIVES = {name: _primitive(name, formula) for name, formula in _FORMULAS.items()}
-register_plain(dict(PRIMITIVES))
+PRIMITIVES["Lgamma"] = p.Elementwise("lgamma", p.through_float32(_lgamma))
+_BINARY = ("Polygamma", "Zeta", "Igamma", "Igammac")
+register_plain(1, {name: each for name, each in PRIMITIVES.items() if name not in _BINARY})
+register_plain(2, {name: PRIMITIVES[name] for name in _BINARY})
 
 
 # A parameter of zero gives NaN, as it does up to TensorFlow 2.21. Later versions give the limit.

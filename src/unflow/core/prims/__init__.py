@@ -53,7 +53,6 @@ from unflow.core.prims.elementwise import (
     sign,
     sin,
     softplus,
-    special,
     sqrt,
     subtract,
     tanh,

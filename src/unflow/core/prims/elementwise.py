@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from unflow import dtypes
 from unflow.core.onnx_builder import ELEMENT_TYPES, Builder
+from unflow.core.prims.quickening import MANY, converted, from_c, quickened, selected
 from unflow.core.prims.shapes import (
     broadcast_shapes,
     from_sizes,
@@ -17,17 +19,20 @@ from unflow.core.prims.shapes import (
     scalar,
     to_sizes,
 )
-from unflow.core.sizes import CannotStage, Size, larger, smaller
+from unflow.core.sizes import CannotStage, Size, larger, same, smaller
 from unflow.core.tracing import Primitive
 from unflow.core.values import Staged, Tensor, Type, is_staged, type_of
 from unflow.dtypes import Array, DType, bool_, float32, float64, int32, int64
 from unflow.errors import Error
+from unflow.kernels import elementary
+from unflow.kernels.jit import Kernel
 
 FLOAT32 = frozenset({float32})
 FLOATS = FLOAT32 | {float64}
 INTEGERS = frozenset({int32, int64})
 NUMBERS = FLOATS | INTEGERS
 BOOLS = frozenset({bool_})
+_FEW_CHANNELS = 8
 
 
 def alike(*operands: Any) -> tuple[Tensor, ...]:
@@ -88,6 +93,21 @@ class Elementwise(Primitive):
         return self._onnx(g, *operands, **params)
 
 
+class Arithmetic(Elementwise):
+    """NumPy is slow to convert float16 on the way, and to broadcast over the few channels of a picture."""
+
+    def specialize(self, x: Tensor, y: Tensor) -> Callable[..., Any] | None:
+        if x.dtype == dtypes.float16:
+            return through_float32(self.numpy)
+        if x.ndim >= 3 and y.ndim and type(depth := y.shape[-1]) is int and 1 < depth <= _FEW_CHANNELS:
+            by_channel = same(x.shape[-1], depth) and all(same(size, 1) for size in y.shape[-3:-1])
+            return self._by_whole_rows if by_channel else None
+        return None
+
+    def _by_whole_rows(self, x: Array, y: Array) -> Array:
+        return self.numpy(x, y if x.size < MANY else np.tile(y, (x.shape[-2], 1)))
+
+
 class Division(Elementwise):
     """On integers, where the runtime can end the process, it lowers only for a positive constant divisor."""
 
@@ -120,7 +140,7 @@ class Cast(Primitive):
     def numpy(self, x: Array, *, dtype: DType) -> Array:
         if x.dtype.kind == "c" and dtype.kind != "c":
             x = x.real
-        return x.astype(dtype)
+        return converted(x, dtype)
 
     def result(self, x: Tensor, *, dtype: DType) -> Type:
         return Type(dtype, type_of(x).shape)
@@ -142,21 +162,11 @@ def through_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     def widened(*operands: Array, **params: Any) -> Array:
         dtype = operands[0].dtype
         if dtypes.is_narrow_float(dtype):
-            operands = tuple(x.astype(float32) if x.dtype == dtype else x for x in operands)
-        return np.asarray(function(*operands, **params)).astype(dtype, copy=False)
+            operands = tuple(converted(x, float32) if x.dtype == dtype else x for x in operands)
+        result = np.asarray(function(*operands, **params))
+        return result if result.dtype == dtype else converted(result, dtype)
 
     return widened
-
-
-def special(name: str) -> Callable[..., Any]:
-    """A function of scipy.special, which is imported on first use."""
-
-    def call(*operands: Array) -> Array:
-        import scipy.special
-
-        return getattr(scipy.special, name)(*operands)
-
-    return through_float32(call)
 
 
 def _nonzero(divisor: Array) -> Array:
@@ -182,6 +192,8 @@ def _floor_divide_onnx(g: Builder, x: Tensor, y: Tensor) -> str:
 def _power(x: Array, y: Array) -> Array:
     if y.dtype.kind == "i" and (y < 0).any():
         raise Error("integers to negative integer powers are not allowed")
+    if y.size == 1 and y.dtype.kind == "f" and y.item() == 0.5:  # NumPy takes a root, which -inf and -0 lack.
+        return np.where(x == -np.inf, -x, np.power(x, y) + 0)
     return np.power(x, y)
 
 
@@ -190,12 +202,19 @@ def _sigmoid_onnx(g: Builder, x: Tensor) -> str:
     return g.Reciprocal(g.Add(g.Exp(g.Neg(x)), np.ones((), x.dtype)))
 
 
-def _elu(x: Array) -> Array:
-    return np.where(x < 0, np.expm1(x), x)
+def _softplus_onnx(g: Builder, x: Tensor) -> str:
+    # The runtime's own Softplus is not vectorised. What the sum with 1 loses is added back.
+    one, small = np.ones((), x.dtype), g.Exp(g.Neg(g.Abs(x)))
+    total = g.Add(small, one)
+    return g.Add(g.Relu(x), g.Add(g.Log(total), g.Sub(small, g.Sub(total, one))))
 
 
 def _leaky_relu(x: Array, *, alpha: float) -> Array:
-    return np.where(x > 0, x, x * np.array(alpha, x.dtype))
+    return selected(x > 0, x, x * np.array(alpha, x.dtype))
+
+
+def _activation(formula: Callable[[Array], Array], kernel: Kernel) -> Callable[..., Array]:
+    return through_float32(quickened(formula, kernel))
 
 
 def _clip(x: Array, *, low: float, high: float) -> Array:
@@ -206,17 +225,17 @@ def _clip_onnx(g: Builder, x: Tensor, *, low: float, high: float) -> str:
     return g.Clip(x, np.array(low, x.dtype), np.array(high, x.dtype))
 
 
-add = Elementwise("add", np.add, "Add", NUMBERS, on_sizes=lambda a, b: a + b)
-subtract = Elementwise("subtract", np.subtract, "Sub", NUMBERS, on_sizes=lambda a, b: a - b)
-multiply = Elementwise("multiply", np.multiply, "Mul", NUMBERS, on_sizes=lambda a, b: a * b)
-divide = Elementwise("divide", np.divide, "Div", FLOATS)
+add: Elementwise = Arithmetic("add", np.add, "Add", NUMBERS, on_sizes=lambda a, b: a + b)
+subtract: Elementwise = Arithmetic("subtract", np.subtract, "Sub", NUMBERS, on_sizes=lambda a, b: a - b)
+multiply: Elementwise = Arithmetic("multiply", np.multiply, "Mul", NUMBERS, on_sizes=lambda a, b: a * b)
+divide: Elementwise = Arithmetic("divide", np.divide, "Div", FLOATS)
 floor_divide = Division("floor_divide", _floor_divide, _floor_divide_onnx, on_sizes=lambda a, b: a // b)
 floor_mod = Division("floor_mod", lambda x, y: np.mod(x, _nonzero(y)), "Mod", on_sizes=lambda a, b: a % b)
 truncate_divide = Division("truncate_divide", _truncate_divide, "Div")
 truncate_mod = Elementwise("truncate_mod", lambda x, y: np.fmod(x, _nonzero(y)))
 power = Elementwise("power", _power, "Pow", FLOATS)  # The runtime rounds int64 powers above 2**53.
-maximum = Elementwise("maximum", np.maximum, "Max", NUMBERS, on_sizes=larger)
-minimum = Elementwise("minimum", np.minimum, "Min", NUMBERS, on_sizes=smaller)
+maximum: Elementwise = Arithmetic("maximum", np.maximum, "Max", NUMBERS, on_sizes=larger)
+minimum: Elementwise = Arithmetic("minimum", np.minimum, "Min", NUMBERS, on_sizes=smaller)
 negative = Elementwise("negative", np.negative, "Neg", NUMBERS, on_sizes=lambda a: -a)
 absolute = Elementwise("absolute", np.absolute, "Abs", NUMBERS)
 sign = Elementwise("sign", np.sign, "Sign", NUMBERS)
@@ -224,18 +243,25 @@ floor = Elementwise("floor", np.floor, "Floor", FLOATS)
 ceil = Elementwise("ceil", np.ceil, "Ceil", FLOATS)
 rint = Elementwise("rint", np.rint, "Round", FLOATS)
 sqrt = Elementwise("sqrt", np.sqrt, "Sqrt", FLOATS)
-exp = Elementwise("exp", np.exp, "Exp", FLOATS)
-log = Elementwise("log", np.log, "Log", FLOATS)
+exp = Elementwise("exp", quickened(np.exp, elementary.exp), "Exp", FLOATS)
+log = Elementwise("log", quickened(np.log, elementary.log), "Log", FLOATS)
 sin = Elementwise("sin", np.sin, "Sin", FLOAT32)
 cos = Elementwise("cos", np.cos, "Cos", FLOAT32)
-tanh = Elementwise("tanh", np.tanh, "Tanh", FLOATS)
-erf = Elementwise("erf", special("erf"), "Erf", FLOAT32)
-erfc = Elementwise("erfc", special("erfc"))  # 1 - Erf would lose the tail.
-sigmoid = Elementwise("sigmoid", through_float32(lambda x: 1 / (1 + np.exp(-x))), _sigmoid_onnx, FLOATS)
-softplus = Elementwise("softplus", through_float32(lambda x: np.logaddexp(x, 0)), "Softplus", FLOAT32)
+tanh = Elementwise("tanh", quickened(np.tanh, elementary.tanh), "Tanh", FLOATS)
+erf = Elementwise("erf", through_float32(from_c(math.erf, elementary.erf, elementary.erf64)), "Erf", FLOAT32)
+# 1 - Erf would lose the tail.
+erfc = Elementwise("erfc", through_float32(from_c(math.erfc, elementary.erfc, elementary.erfc64)))
+sigmoid = Elementwise(
+    "sigmoid", _activation(lambda x: 1 / (1 + np.exp(-x)), elementary.sigmoid), _sigmoid_onnx, FLOATS
+)
+softplus = Elementwise(
+    "softplus", _activation(lambda x: np.logaddexp(x, 0), elementary.softplus), _softplus_onnx, FLOAT32
+)
 relu = Elementwise("relu", lambda x: np.maximum(x, np.zeros((), x.dtype)), "Relu", FLOATS)
 leaky_relu = Elementwise("leaky_relu", _leaky_relu, "LeakyRelu", FLOAT32)
-elu = Elementwise("elu", _elu, "Elu", FLOAT32)
+elu = Elementwise(
+    "elu", _activation(lambda x: np.where(x < 0, np.expm1(x), x), elementary.elu), "Elu", FLOAT32
+)
 clip = Elementwise("clip", _clip, _clip_onnx, FLOATS)
 
 equal = Elementwise("equal", np.equal, "Equal", NUMBERS | BOOLS, dtype=bool_, on_sizes=lambda a, b: a == b)
@@ -256,7 +282,7 @@ is_inf = Elementwise("is_inf", np.isinf, "IsInf", FLOATS, dtype=bool_)
 logical_and = Elementwise("logical_and", np.logical_and, "And", BOOLS)
 logical_or = Elementwise("logical_or", np.logical_or, "Or", BOOLS)
 logical_not = Elementwise("logical_not", np.logical_not, "Not", BOOLS)
-where = Where("where", np.where)
+where = Where("where", selected)
 cast = Cast("cast")
 
 

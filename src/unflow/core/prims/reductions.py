@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 
 from unflow import dtypes
 from unflow.core.onnx_builder import Builder
-from unflow.core.prims.elementwise import BOOLS, FLOAT32, FLOATS, NUMBERS, through_float32
+from unflow.core.prims.elementwise import BOOLS, FLOAT32, FLOATS, NUMBERS, exp, through_float32
 from unflow.core.prims.layout import expand_dims, squeeze
+from unflow.core.prims.quickening import reduced
 from unflow.core.prims.shapes import canonical_axes, is_shape_arithmetic, on_sizes
 from unflow.core.sizes import at_most, same
 from unflow.core.tracing import Primitive
@@ -33,8 +35,8 @@ class Reduction(Primitive):
 
     def __call__(self, x: Tensor, axes: Any, keepdims: bool = False) -> Tensor:
         axes = canonical_axes(axes, x.ndim)
-        reduced = super().__call__(x, axes=axes) if axes else x
-        return expand_dims(reduced, axes) if keepdims and axes else reduced
+        totals = super().__call__(x, axes=axes) if axes else x
+        return expand_dims(totals, axes) if keepdims and axes else totals
 
     def numpy(self, x: Array, *, axes: Axes) -> Array:
         return self._function(x, axes)
@@ -68,13 +70,18 @@ class Mean(Reduction):
         return super().onnx(g, x, axes=axes)
 
 
+def _fail_on_nan(g: Builder, x: Tensor) -> None:
+    """Leaves the rare NaN to the NumPy rules. One sum is the quickest way to look for it."""
+    g.fail_unless(g.Not(g.IsNaN(g.ReduceSum(x, keepdims=0))))
+
+
 class Extremum(Reduction):
     def onnx(self, g: Builder, /, x: Tensor, *, axes: Axes) -> str:
         extremum = super().onnx(g, x, axes=axes)
         if x.dtype not in FLOATS:
             return extremum
         if g.is_finite_with_inputs(x):
-            g.mishandles_nan = True
+            _fail_on_nan(g, x)
             return extremum
         # The runtime skips NaN. A sum of magnitudes is NaN exactly when an element is.
         total = g.ReduceSum(g.Abs(x), g.int64s(axes), keepdims=0)
@@ -91,8 +98,8 @@ class Logical(Reduction):
 def _accumulating(ufunc: np.ufunc) -> Callable[[Array, Axes], Array]:
     def reduce(x: Array, axes: Axes) -> Array:
         if dtypes.is_narrow_float(x.dtype):
-            return ufunc.reduce(x.astype(np.float32), axes).astype(x.dtype)
-        return ufunc.reduce(x, axes, x.dtype)  # NumPy alone would widen int32.
+            return through_float32(reduce)(x, axes=axes)
+        return reduced(ufunc, x, axes)
 
     return reduce
 
@@ -100,7 +107,7 @@ def _accumulating(ufunc: np.ufunc) -> Callable[[Array, Axes], Array]:
 def _mean(x: Array, axes: Axes) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
     if not dtypes.is_integer(x.dtype):
-        return through_float32(lambda x: np.add.reduce(x, axes) / x.dtype.type(count))(x)
+        return through_float32(lambda x: reduced(np.add, x, axes) / x.dtype.type(count))(x)
     total = np.add.reduce(x, axes, np.uint64 if x.dtype.kind == "u" else int64)
     return ((total - np.fmod(total, max(count, 1))) // max(count, 1)).astype(x.dtype)
 
@@ -111,11 +118,11 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 
 
 def _max(x: Array, axes: Axes) -> Array:
-    return np.maximum.reduce(x, axes, initial=limits(x.dtype)[0])
+    return reduced(np.maximum, x, axes, initial=limits(x.dtype)[0])
 
 
 def _min(x: Array, axes: Axes) -> Array:
-    return np.minimum.reduce(x, axes, initial=limits(x.dtype)[1])
+    return reduced(np.minimum, x, axes, initial=limits(x.dtype)[1])
 
 
 # The runtime rounds int64 sums above 2**53, and does not wrap int32 ones.
@@ -124,8 +131,8 @@ reduce_prod = Reduction("reduce_prod", _accumulating(np.multiply), "ReduceProd",
 reduce_mean = Mean("reduce_mean", _mean, "ReduceMean", FLOATS)
 reduce_max = Extremum("reduce_max", _max, "ReduceMax", NUMBERS)
 reduce_min = Extremum("reduce_min", _min, "ReduceMin", NUMBERS)
-reduce_all = Logical("reduce_all", np.logical_and.reduce, "", BOOLS)
-reduce_any = Logical("reduce_any", np.logical_or.reduce, "", BOOLS)
+reduce_all = Logical("reduce_all", functools.partial(reduced, np.logical_and), "", BOOLS)
+reduce_any = Logical("reduce_any", functools.partial(reduced, np.logical_or), "", BOOLS)
 
 
 class ArgExtremum(Primitive):
@@ -148,7 +155,7 @@ class ArgExtremum(Primitive):
 
     def onnx(self, g: Builder, /, x: Tensor, *, axis: int, largest: bool) -> str:
         if x.dtype in FLOATS:
-            x = g.Where(g.IsNaN(x), np.array(-np.inf if largest else np.inf, x.dtype), x)
+            _fail_on_nan(g, x)
         return g.node("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=0)
 
 
@@ -172,10 +179,11 @@ class Softmax(Primitive):
 
     def numpy(self, x: Array, *, log: bool) -> Array:
         def compute(x: Array) -> Array:
-            shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
-            weights = np.exp(shifted)
-            total = weights.sum(-1, keepdims=True)
-            return shifted - np.log(total) if log else weights / total
+            last = (x.ndim - 1,)
+            shifted = x - _max(x, last)[..., None]
+            weights = exp.numpy(shifted)
+            total = reduced(np.add, weights, last)[..., None]
+            return shifted - np.log(total) if log else np.divide(weights, total, out=weights)
 
         return through_float32(compute)(x)
 

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from unflow.core.onnx_builder import Builder
+from unflow.core.prims.quickening import MANY
 from unflow.core.prims.shapes import to_sizes
 from unflow.core.prims.windows import channels_first, channels_last
 from unflow.core.sizes import Dim, exact_quotient
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, DType, float32, int64
+from unflow.dtypes import Array, DType, float32, int64, uint8
 from unflow.errors import Error
-from unflow.kernels.images import bilinear
+from unflow.kernels.images import bilinear, bilinear_of_bytes
 
 MOST_PIXELS = 2**28
 """No image is decoded or resized to more pixels than this."""
 
 _PICTURE_DEPTH = 4
+_SMALL_SIDE = 1024
 _HALF, _ONE, _ZERO = (np.array(number, float32) for number in (0.5, 1, 0))
 
 
 def check_pixels(*sizes: int) -> None:
-    if np.prod(sizes, dtype=float) > MOST_PIXELS:
+    if math.prod(map(int, sizes)) > MOST_PIXELS:
         shown = " x ".join(map(str, sizes))
         raise Error(
             f"an image of {shown} is over the limit of {MOST_PIXELS} pixels", code="RESOURCE_EXHAUSTED"
@@ -84,6 +88,14 @@ def linear_sources(before: int, after: int, align_corners: bool, half_pixel: boo
     return np.minimum(np.maximum(np.array([below, np.ceil(places)], int64), 0), before - 1), places - below
 
 
+_remembered_sources = functools.lru_cache(256)(linear_sources)
+
+
+def _along(before: int, after: int, *mode: bool) -> tuple[Array, Array]:
+    """For a small picture, working its sources out takes longer than resizing it."""
+    return (_remembered_sources if after <= _SMALL_SIDE else linear_sources)(before, after, *mode)
+
+
 class Resize(Primitive):
     """`size` holds the new height and width. A linear result is float32; a nearest one keeps its dtype."""
 
@@ -102,17 +114,15 @@ class Resize(Primitive):
             return (
                 x.take(rows, 1).take(columns, 2) if height < old_height else x.take(columns, 2).take(rows, 1)
             )
-        rows, downs = linear_sources(old_height, height, *mode)
-        columns, acrosses = linear_sources(old_width, width, *mode)
-        rows = (rows[:, None] + old_height * np.arange(batch)[:, None]).reshape(2, -1)
-        lines = x.reshape(-1, old_width * depth)
-        if x.dtype != float32 and 2 * height < old_height:  # Most rows need not be converted.
-            lines, rows = lines.take(rows.ravel(), 0), np.arange(rows.size).reshape(rows.shape)
-        lines, result = (
-            np.ascontiguousarray(lines, float32),
-            np.empty((batch * height, width * depth), float32),
-        )
-        bilinear(lines, depth, rows, np.tile(downs, batch), columns, acrosses[None], result)
+        kernel, dtype = (bilinear_of_bytes, uint8) if x.dtype == uint8 else (bilinear, float32)
+        lines = np.ascontiguousarray(x, dtype).reshape(-1, old_width * depth)
+        result = np.empty((batch * height, width * depth), float32)
+        rows, downs = _along(old_height, height, *mode)
+        if batch != 1:
+            rows = (rows[:, None] + old_height * np.arange(batch)[:, None]).reshape(2, -1)
+            downs = np.tile(downs, batch)
+        columns, acrosses = _along(old_width, width, *mode)
+        kernel(lines, depth, rows, downs, columns, acrosses[None], result)
         return result.reshape(batch, height, width, depth)
 
     def result(self, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool) -> Type:
@@ -123,7 +133,10 @@ class Resize(Primitive):
             return False
         # The runtime is slow to gather a few channels at a time, and pictures lie at a network's ends.
         is_picture = type(x.shape[3]) is int and x.shape[3] <= _PICTURE_DEPTH
-        return x.dtype == float32 and (not is_picture or all(_exact_factors(x, size, **mode)))
+        # Blending takes it ten passes, which on all but small maps cost more than leaving it does.
+        count = math.prod((*to_sizes(size), x.shape[3]))
+        gathers_well = not is_picture and (not mode["linear"] or (type(count) is int and count < MANY))
+        return x.dtype == float32 and (gathers_well or all(_exact_factors(x, size, **mode)))
 
     def onnx(
         self, g: Builder, /, x: Tensor, size: Tensor, *, linear: bool, align_corners: bool, half_pixel: bool

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.values import Tensor
-from unflow.dtypes import Array, float32
+from unflow.dtypes import Array, DType, float32
 from unflow.errors import Error
 from unflow.ops.registry import op
 
+_BLOCK = 2**13
+"""The temporaries for this many pixels stay in the cache."""
 
-def _planes(images: Array, least_rank: int = 1) -> Array:
-    """The three channels as rows, along which NumPy is quick."""
+
+def _by_planes(images: Array, least_rank: int, dtype: DType, change: Callable[[Array], list[Array]]) -> Array:
+    """`change` takes and gives the three channels as rows, along which NumPy is quick."""
     if images.ndim < least_rank or images.shape[-1] != 3:
         raise Error(
             f"the images need rank {least_rank} or more and 3 channels, not the shape {list(images.shape)}"
         )
-    return np.ascontiguousarray(images.reshape(-1, 3).T)
-
-
-def _interleaved(planes: list[Array], like: Array) -> Array:
-    return np.stack(planes, -1).astype(like.dtype, copy=False).reshape(like.shape)
+    pixels = images.reshape(-1, 3)
+    out = np.empty(pixels.shape, images.dtype)
+    for start in range(0, len(pixels), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        for channel, plane in enumerate(change(np.ascontiguousarray(pixels[block].T, dtype))):
+            out[block, channel] = plane
+    return out.reshape(images.shape)
 
 
 def _hue(planes: Array, largest: Array, spread: Array) -> Array:
@@ -54,40 +61,50 @@ def _scalar(x: Tensor, name: str) -> Tensor:
 @op
 @host(like_first)
 def RGBToHSV(images: Array) -> Array:
-    planes = _planes(images)
-    value = planes.max(0)
-    spread = value - planes.min(0)
-    return _interleaved([_hue(planes, value, spread), np.where(value > 0, spread / value, 0), value], images)
+    def change(planes: Array) -> list[Array]:
+        value = planes.max(0)
+        spread = value - planes.min(0)
+        return [_hue(planes, value, spread), np.where(value > 0, spread / value, 0), value]
+
+    return _by_planes(images, 1, images.dtype, change)
 
 
 @op
 @host(like_first)
 def HSVToRGB(images: Array) -> Array:
-    hue, saturation, value = _planes(images)
-    grey = images.dtype.type(1) - saturation
-    return _interleaved([(grey + saturation * ramp) * value for ramp in _pure_colour(hue)], images)
+    def change(planes: Array) -> list[Array]:
+        hue, saturation, value = planes
+        grey = images.dtype.type(1) - saturation
+        return [(grey + saturation * ramp) * value for ramp in _pure_colour(hue)]
+
+    return _by_planes(images, 1, images.dtype, change)
 
 
 @op
 @host(like_first)
 def AdjustHue(images: Array, delta: Array) -> Array:
-    planes = _planes(images, 3).astype(float32, copy=False)
-    largest, smallest = planes.max(0), planes.min(0)
-    spread = largest - smallest
-    hue = _hue(planes, largest, spread) + _scalar(delta, "delta")
-    return _interleaved([smallest + spread * ramp for ramp in _pure_colour(hue - np.floor(hue))], images)
+    def change(planes: Array) -> list[Array]:
+        largest, smallest = planes.max(0), planes.min(0)
+        spread = largest - smallest
+        hue = _hue(planes, largest, spread) + delta
+        return [smallest + spread * ramp for ramp in _pure_colour(hue - np.floor(hue))]
+
+    _scalar(delta, "delta")
+    return _by_planes(images, 3, float32, change)
 
 
 @op
 @host(like_first)
 def AdjustSaturation(images: Array, scale: Array) -> Array:
-    planes = _planes(images, 3).astype(float32, copy=False)
-    value = planes.max(0)
-    spread = value - planes.min(0)
-    # Each channel's distance from the largest is scaled, until the smallest reaches zero.
-    factor = np.fmin(np.maximum(_scalar(scale, "scale"), 0), value / spread)
-    factor[value <= 0] = 0
-    return _interleaved([value - (value - plane) * factor for plane in planes], images)
+    def change(planes: Array) -> list[Array]:
+        value = planes.max(0)
+        # Each channel's distance from the largest is scaled, until the smallest reaches zero.
+        factor = np.fmin(np.maximum(scale, 0), value / (value - planes.min(0)))
+        factor[value <= 0] = 0
+        return [value - (value - plane) * factor for plane in planes]
+
+    _scalar(scale, "scale")
+    return _by_planes(images, 3, float32, change)
 
 
 @op

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.quickening import mixed
 from unflow.core.prims.resize import (
     linear_sources,
     nearest_sources,
@@ -54,39 +55,29 @@ def _resized(images: Tensor, size: Tensor, *others: Tensor) -> Type:
     return resized_type(images, size, float32)
 
 
-def _matrix(sources: Array, weights: Array, before: int) -> Any:
-    """Both have a row for each new pixel: the old pixels that make it, and their weights."""
-    from scipy.sparse import csr_array
+class _Matrix(NamedTuple):
+    """Each entry takes a share of an old pixel to a new one."""
 
-    columns, starts = (
-        np.clip(sources.astype(int64), 0, before - 1),
-        np.arange(len(sources) + 1) * sources.shape[1],
-    )
-    matrix = csr_array((weights.astype(float32).ravel(), columns.ravel(), starts), (len(sources), before))
-    matrix.eliminate_zeros()  # Or a NaN would spread to pixels that it is no part of.
-    return matrix
+    targets: Array
+    sources: Array
+    weights: Array
+
+
+def _matrix(sources: Array, weights: Array, before: int) -> _Matrix:
+    """Both have a row for each new pixel: the old pixels that make it, and their weights."""
+    used = weights != 0  # Or a NaN would spread to pixels that it is no part of.
+    return _Matrix(used.nonzero()[0], np.clip(sources[used].astype(int64), 0, before - 1), weights[used])
 
 
 def _resample(
-    images: Array, size: Array, matrix: Callable[[int, int, int], Any], dtype: DType = float32
+    images: Array, size: Array, matrix: Callable[[int, int, int], _Matrix], dtype: DType = float32
 ) -> Array:
     """`matrix(axis, before, after)` takes the old pixels along an axis to the new."""
-
-    def rows(x: Array) -> Array:
-        lines = np.ascontiguousarray(x.swapaxes(0, 1), dtype).reshape(x.shape[1], -1)
-        product = matrix(0, x.shape[1], height) @ lines
-        return product.reshape(height, batch, x.shape[2], depth).swapaxes(0, 1)
-
-    def columns(x: Array) -> Array:
-        # Channels move with the columns, because NumPy is slow to copy along a short last axis.
-        lines = np.ascontiguousarray(x.transpose(2, 3, 0, 1), dtype).reshape(x.shape[2], -1)
-        product = matrix(1, x.shape[2], width) @ lines
-        return product.reshape(width, depth, batch, x.shape[1]).transpose(2, 3, 0, 1)
-
-    (height, width), (batch, old_height, _, depth) = new_size(images, size), images.shape
-    return np.ascontiguousarray(
-        columns(rows(images)) if height < old_height else rows(columns(images)), dtype
-    )
+    sizes, x = new_size(images, size), images.astype(dtype, copy=False)
+    for axis in (0, 1) if sizes[0] < x.shape[1] else (1, 0):  # Columns cost more, so they get the fewer rows.
+        targets, sources, weights = matrix(axis, x.shape[axis + 1], sizes[axis])
+        x = mixed(x, axis + 1, sizes[axis], targets, sources, weights.astype(float32).astype(dtype))
+    return x
 
 
 def _normalised(weights: Array) -> Array:
@@ -125,7 +116,7 @@ _FILTERS: dict[str, tuple[float, Callable[[Any], Array]]] = {  # The radius, and
 def ResizeBicubic(
     images: Array, size: Array, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    def matrix(axis: int, before: int, after: int) -> Any:
+    def matrix(axis: int, before: int, after: int) -> _Matrix:
         places = positions(before, after, align_corners, half_pixel_centers)[:, None]
         offsets, below = np.arange(-1, 3), np.floor(places)
         distances = np.abs(np.rint((places - below) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
@@ -143,7 +134,7 @@ def ResizeBicubic(
 @op
 @host(_resized)
 def ResizeArea(images: Array, size: Array, *, align_corners: bool = False) -> Array:
-    def matrix(axis: int, before: int, after: int) -> Any:
+    def matrix(axis: int, before: int, after: int) -> _Matrix:
         step = step_between(before, after, align_corners)
         edges = (np.arange(after + 1, dtype=float32) * step)[:, None]
         start, stop = edges[:-1], edges[1:]
@@ -171,7 +162,7 @@ def ScaleAndTranslate(
         raise Error(f"two positive scales and two translations are needed, not {scale} and {translation}")
     radius, weigh = _FILTERS[kernel_type.lower()]
 
-    def matrix(axis: int, before: int, after: int) -> Any:
+    def matrix(axis: int, before: int, after: int) -> _Matrix:
         step = 1 / scale[axis]
         stretch = max(step, np.float32(1)) if antialias else np.float32(1)
         centres = ((np.arange(after, dtype=float32) + 0.5) * step - step * translation[axis])[:, None]
@@ -204,11 +195,15 @@ def ResizeNearestNeighborGrad(
 
 @host(lambda grads, size: resized_type(grads, size, grads.dtype))
 def _resize_transposed(grads: Array, size: Array, *, linear: bool, mode: tuple[bool, bool]) -> Array:
-    def matrix(axis: int, resized: int, original: int) -> Any:
-        if not linear:
-            return _matrix(nearest_sources(original, resized, *mode)[:, None], np.ones(resized), original).T
-        sources, weight = linear_sources(original, resized, *mode)
-        return _matrix(sources.T, np.column_stack([1 - weight, weight]), original).T
+    def matrix(axis: int, resized: int, original: int) -> _Matrix:
+        if linear:
+            sources, weight = linear_sources(original, resized, *mode)
+            forward = _matrix(sources.T, np.column_stack([1 - weight, weight]), original)
+        else:
+            forward = _matrix(
+                nearest_sources(original, resized, *mode)[:, None], np.ones((resized, 1)), original
+            )
+        return _Matrix(forward.sources, forward.targets, forward.weights)
 
     return _resample(grads, size, matrix, np.promote_types(grads.dtype, float32)).astype(
         grads.dtype, copy=False

@@ -15,6 +15,9 @@ from unflow.errors import Error
 from unflow.kernels.images import bilinear
 from unflow.ops.registry import op
 
+_BLOCK = 2**16
+"""The temporaries for this many results stay in the cache."""
+
 
 def _crops(image: Tensor, boxes: Tensor, box_ind: Tensor, crop_size: Tensor) -> Type:
     shape = resized_type(image, crop_size, float32).shape or ()
@@ -138,11 +141,7 @@ def ImageProjectiveTransformV3(
     if interpolation not in ("NEAREST", "BILINEAR") or fill_mode not in _FILL_MODES:
         raise Error(f"there is no interpolation {interpolation!r} with the fill mode {fill_mode!r}")
     check_pixels(*output_shape.tolist())
-    rows, columns = np.ogrid[: output_shape[0], : output_shape[1]]
-    rows, columns, t = rows.astype(float32), columns.astype(float32), transforms.T[:, :, None, None]
-    projection = t[6] * columns + t[7] * rows + 1
-    x = _FILL_MODES[fill_mode]((t[0] * columns + t[1] * rows + t[2]) / projection, width)
-    y = _FILL_MODES[fill_mode]((t[3] * columns + t[4] * rows + t[5]) / projection, height)
+    columns, t = np.arange(output_shape[1], dtype=float32), transforms.T[:, :, None, None]
 
     # A plane for each channel, with a border of the fill on which all places outside land.
     fill = fill_value.astype(images.dtype)
@@ -157,18 +156,29 @@ def ImageProjectiveTransformV3(
         places = corners + bordered(y, height) * (width + 2) + bordered(x, width)
         return planes.reshape(depth, batch * (height + 2) * (width + 2)).take(places, 1)
 
-    if interpolation == "NEAREST":
-        result = read(round_away(y), round_away(x))
-    else:
-        top, left = np.floor(y), np.floor(x)
-        upper, lower = (
-            (left + 1 - x) * read(row, left).astype(float32, copy=False)
-            + (x - left) * read(row, left + 1).astype(float32, copy=False)
-            for row in (top, top + 1)
-        )
-        result = ((top + 1 - y) * upper + (y - top) * lower).astype(images.dtype, copy=False)
-    np.copyto(result, fill, where=projection == 0)
-    return np.ascontiguousarray(result.transpose(1, 2, 3, 0))
+    def sampled(rows: Array) -> Array:
+        projection = t[6] * columns + t[7] * rows + 1
+        x = _FILL_MODES[fill_mode]((t[0] * columns + t[1] * rows + t[2]) / projection, width)
+        y = _FILL_MODES[fill_mode]((t[3] * columns + t[4] * rows + t[5]) / projection, height)
+        if interpolation == "NEAREST":
+            result = read(round_away(y), round_away(x))
+        else:
+            top, left = np.floor(y), np.floor(x)
+            upper, lower = (
+                (left + 1 - x) * read(row, left).astype(float32, copy=False)
+                + (x - left) * read(row, left + 1).astype(float32, copy=False)
+                for row in (top, top + 1)
+            )
+            result = ((top + 1 - y) * upper + (y - top) * lower).astype(images.dtype, copy=False)
+        np.copyto(result, fill, where=projection == 0)
+        return result
+
+    out = np.empty((batch, *output_shape.tolist(), depth), images.dtype)
+    rows, step = np.arange(out.shape[1], dtype=float32)[:, None], _BLOCK // max(out[:, :1].size, 1) + 1
+    for start in range(0, len(rows), step):
+        for channel, plane in enumerate(sampled(rows[start : start + step])):
+            out[:, start : start + step, :, channel] = plane
+    return out
 
 
 def _glimpsing(always_centred: bool) -> Callable[..., Tensor]:
