@@ -31,7 +31,9 @@ def limit_memory() -> None:
         return
     import resource
 
-    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    inherited, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    # A limit that the user has set stays. The variable tells a child process which one that was.
+    ceiling = int(os.environ.setdefault("UNFLOW_INHERITED_DATA_LIMIT", str(inherited)))
 
     def refresh() -> None:
         # What is reserved and untouched grows with each thread, and costs nothing.
@@ -39,7 +41,7 @@ def limit_memory() -> None:
         limit = total_memory() + status["VmData"] - status["RssAnon"]
         limit += _RESERVE_FOR_A_CORE * (os.cpu_count() or 1)
         limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
     def keep_fresh() -> None:
         while True:
@@ -47,7 +49,7 @@ def limit_memory() -> None:
             with contextlib.suppress(OSError, ValueError, MemoryError):
                 refresh()
 
-    with contextlib.suppress(OSError, KeyError):  # Some sandboxes have no such figures.
+    with contextlib.suppress(OSError, KeyError, ValueError):  # Some sandboxes have no such figures.
         refresh()
         threading.Thread(target=keep_fresh, name="memory limit", daemon=True).start()
 

@@ -143,6 +143,7 @@ def test_a_cycle_of_control_edges_is_refused(run):
         ("Placeholder", [], {"shape": 1}, "'shape' of node 'y'"),
         ("PartitionedCall", ["x"], {"f": b"f"}, "'f' of node 'y'"),
         ("_SwitchN", ["x", "x"], {"num_outs": 1 << 40}, "branches"),
+        ("Neg\x1b[2J", ["x"], {}, r"the op 'Neg\\x1b\[2J'"),
         ("Neg", ["x:" + "1" * 5000], {}, "not a tensor's name"),
     ],
 )

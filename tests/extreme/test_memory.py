@@ -94,6 +94,17 @@ except unflow.Error as error:
     assert printed(script, tmp_path) == ["RESOURCE_EXHAUSTED"]
 
 
+def test_a_lower_limit_of_the_users_own_stays(tmp_path):
+    script = """
+import os
+os.environ.pop("UNFLOW_INHERITED_DATA_LIMIT", None)
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, resource.RLIM_INFINITY))
+unflow.limit_memory()
+print(resource.getrlimit(resource.RLIMIT_DATA)[0])
+"""
+    assert printed(script, tmp_path) == [str(1 << 30)]
+
+
 def test_a_limit_on_memory_refuses_what_the_machine_has_and_the_container_has_not(tmp_path):
     (tmp_path / "memory.max").write_text(f"{512 << 20}\n")
     (tmp_path / "meminfo").write_text("MemTotal: 1000000000 kB\nSwapTotal: 0 kB\n")

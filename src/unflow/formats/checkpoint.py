@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -203,9 +204,10 @@ def _tile(regions: list[Region], size: int) -> bool:
         return False
     if len(regions) < 2:
         return True
-    starts, stops = np.array(sorted(regions)).transpose(2, 0, 1)
-    # Sorted by their start on the first axis, only those that start before a region stops can meet it.
-    for index, end in enumerate(np.searchsorted(starts[:, 0], stops[:, 0])):
+    # Sorted by their start on the axis that is cut most, only those that start before one stops can meet it.
+    axis = max(range(len(regions[0])), key=lambda axis: len({region[axis] for region in regions}))
+    starts, stops = np.array(sorted(regions, key=operator.itemgetter(axis))).transpose(2, 0, 1)
+    for index, end in enumerate(np.searchsorted(starts[:, axis], stops[:, axis])):
         rivals = slice(index + 1, end)
         if ((starts[rivals] < stops[index]) & (starts[index] < stops[rivals])).all(axis=1).any():
             return False

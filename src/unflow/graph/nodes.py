@@ -67,6 +67,8 @@ class Node:
     def __init__(self, message: NodeDef, bindings: Mapping[str, AttrValue] | None) -> None:
         self.name: str = message.name
         self.op: str = message.op
+        if not self.op.isprintable():  # Messages show an op's name as it is.
+            raise FileError(f"node {self.name!r} has the op {self.op!r}, which is not a valid name")
         self.origin = Origin(self.name, self.op)
         self.inputs: list[Port] = []
         self.controls: list[str] = []
