@@ -205,7 +205,6 @@ def test_no_primitive_with_an_onnx_rule_is_left_out():
     named += " sizes iota reshape regroup transpose broadcast slice reverse concat pad gather gather_nd"
     named += " resize"  # In test_resizing.
     lowered = {each for each in EVERY - set(LAYERS) if type(each).onnx is not Primitive.onnx}
-    rest = {
-        each.name for each in lowered if type(each) is not p.Elementwise and not isinstance(each, p.Reduction)
-    }
+    plain = p.Elementwise, Arithmetic
+    rest = {each.name for each in lowered if type(each) not in plain and not isinstance(each, p.Reduction)}
     assert rest <= set(named.split())
