@@ -20,6 +20,14 @@ def sparse_column(random, batch, text):
     return [indices, values(random, len(indices), text), np.int64([batch, 4])]
 
 
+@pytest.mark.parametrize(("indices", "count"), [((7, 0), 7), ((7, 2), 1)])
+def test_a_column_whose_parts_do_not_fit_is_refused(indices, count):
+    def cross(indices, ids):
+        return sparse_cross([indices], [ids], [np.int64([1, 7])], [])
+
+    check(cross, np.zeros(indices, np.int64), np.zeros(count, np.int64), fails=True)
+
+
 def sparse_cross(indices, values, shapes, dense, hashed=True, buckets=0, key=1):
     return ops.SparseCross(
         indices=indices,

@@ -116,3 +116,10 @@ def test_indices_are_inverted_and_unravelled(rng):
 )
 def test_bad_searches_are_refused(case):
     check_refusal(*case)
+
+
+def test_in_top_k_on_many_classes():
+    scores = np.random.default_rng(0).integers(0, 900, (40, 1000)).astype(np.float32)
+    targets = np.argsort(-scores)[np.arange(40), np.arange(40) % 9]
+    scores[3, 999], targets[5] = np.nan, 1000
+    check(lambda scores, targets: tf.math.in_top_k(targets, scores, 5), scores, targets)

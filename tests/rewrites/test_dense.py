@@ -234,3 +234,11 @@ def test_a_batch_norm_before_its_convolution_stays_among_the_convolutions():
         return tf.reduce_mean(tf.nn.relu(batch_norm(y, 16)), [1, 2])
 
     assert compiled(build, floats(2, 3, 3, 8)) == {"conv": 2, "concat": 1, "relu": 1, "reduce_mean": 1}
+
+
+def test_float16_layers_reach_the_runtime_as_float32():
+    def build(x):
+        x = tf.nn.relu(tf.nn.conv2d(x, floats(3, 3, 2, 4).astype(np.float16), 1, "SAME") + 1)
+        return tf.nn.softmax(tf.reduce_mean(x, [1, 2]) @ floats(4, 3).astype(np.float16))
+
+    assert compiled(build, floats(2, 5, 5, 2).astype(np.float16))["cast"] >= 2

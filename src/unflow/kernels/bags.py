@@ -8,7 +8,7 @@ from unflow.kernels.intrinsics import LANES, add_lanes, float_at, prefetch
 from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, OutInt64s, kernel
 
 SUM, MEAN, SQRTN = 0, 1, 2
-BAD_ID, BAD_ROW = 1, 2
+BAD_ID, BAD_ROW, BAD_LENGTH = 1, 2, 3
 ONE_HOT = 0
 """The address of a table that is the identity matrix."""
 AHEAD = 24
@@ -47,6 +47,8 @@ def fill_bags(
         height, address, strict = plan[column, HEIGHT], addresses[first_shard], plan[column, STRICT]
         size = 1 if address == ONE_HOT else 4 * plan[column, WIDTH]
         short, extra = height // shards, height % shards
+        if uint64(lengths[column]) > uint64(len(ids) - first):
+            return BAD_LENGTH, column, lengths[column]
         for at in range(first, first + lengths[column]):
             key = ids[uint64(at)]
             if uint64(key) >= uint64(height):
@@ -72,6 +74,8 @@ def fill_bags(
         rank, weighted, combiner = plan[column, RANK], plan[column, WEIGHTED], plan[column, COMBINER]
         start, stride = plan[column, START] * count + plan[column, OFFSET], plan[column, STRIDE]
         length, width = lengths[column], plan[column, WIDTH]
+        if first_row + length * rank > len(rows) or first_weight + length * weighted > len(weights):
+            return BAD_LENGTH, column, length
         one_hot = addresses[plan[column, FIRST_SHARD]] == ONE_HOT
         per_row = length // count if count else 0
         row = taken = 0

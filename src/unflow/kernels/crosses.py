@@ -16,7 +16,7 @@ def row_splits(indices: Int64s2, out: OutInt64s) -> None:
     """Where each row of a sparse matrix starts. Like TensorFlow, it stops at the first entry out of order."""
     at = out[0] = 0
     for row in range(len(out) - 1):
-        while at < len(indices) and indices[at, 0] == row:
+        while at < len(indices) and indices.shape[1] and indices[at, 0] == row:
             at += 1
         out[row + 1] = at
 
@@ -34,11 +34,15 @@ def hash_crosses(
 ) -> tuple[int, int]:
     """Column `c` has in row `r` the ids from `firsts[c] + splits[c, r]` to `firsts[c] + splits[c, r + 1]`.
 
-    Writes the rows that fit. Returns the number of crosses, and the most in one row.
+    Writes the rows that fit. Returns the number of crosses, and the most in one row. The number
+    is -1 if a column has fewer ids than its splits say.
     """
     total = width = 0
-    columns = len(splits)
-    for row in range(splits.shape[1] - 1):
+    columns, rows = len(splits), splits.shape[1] - 1
+    for column in range(columns):
+        if rows < 0 or splits[column, rows] > firsts[column + 1] - firsts[column]:
+            return -1, 0
+    for row in range(rows):
         count = 1
         for column in range(columns):
             count = min(count * (splits[column, row + 1] - splits[column, row]), MOST_CROSSES)

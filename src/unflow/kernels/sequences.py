@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from unflow.kernels.jit import Float64s, Int64s, Int64s2, OutInt64s, OutInt64s2, kernel, subroutine
+from unflow.kernels.jit import (
+    Float32s2,
+    Float64s,
+    Int64s,
+    Int64s2,
+    OutBools,
+    OutInt64s,
+    OutInt64s2,
+    kernel,
+    subroutine,
+)
 
 
 @kernel
@@ -43,6 +53,19 @@ def edit_distances(
                 costs[j + 1], diagonal = left, above
             costs[0] = i + 1
         out[row] = costs[target.size]
+
+
+@kernel
+def among_top(scores: Float32s2, columns: Int64s, k: int, out: OutBools) -> None:
+    """Whether each row is finite and has fewer than `k` scores above that in its column."""
+    for row in range(len(scores)):
+        own, better = scores[row, columns[row]], 0
+        for column in range(scores.shape[1]):
+            score = scores[row, column]
+            better = better + (score > own) if score - score == 0 else k
+            if better >= k:
+                break
+        out[row] = better < k
 
 
 @subroutine

@@ -8,10 +8,11 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.quickening import MANY
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, bool_, float32, float64, int32, int64, is_float, is_narrow_float
 from unflow.errors import Error
-from unflow.kernels.sequences import top_heaps
+from unflow.kernels.sequences import among_top, top_heaps
 from unflow.ops.grouping import as_count, expect_rank, stated_size
 from unflow.ops.registry import op
 
@@ -117,6 +118,10 @@ def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
     if not predictions.size:
         return np.zeros(len(targets), bool_)
     columns = targets.clip(0, predictions.shape[1] - 1)
+    if predictions.dtype == float32 and predictions.size >= MANY:
+        found = np.empty(len(targets), bool_)
+        among_top(np.ascontiguousarray(predictions), columns.astype(int64), int(k), found)
+        return np.asarray(found & (columns == targets))
     better = (predictions > _pick(predictions, columns[:, None])).sum(1, dtype=int32)
     return np.asarray((better < k) & (columns == targets) & np.isfinite(predictions).all(1))
 

@@ -32,7 +32,7 @@ def compile_region(
     """
     m = Machine()
     _Translation(m, region, most_work).write(marks)
-    library = Library(m)
+    library = Library(m, *m.subroutines.values())
     return boundary.as_builtin(library.address(m.name), (library, m.kept, region))
 
 

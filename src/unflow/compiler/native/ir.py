@@ -153,26 +153,29 @@ class Area:
 
 
 class Code:
-    """A function from `count` INT64 to one. When a `require` fails, it runs `failure` or gives 0."""
+    """A function from `count` values of a type to one. A failed `require` runs `failure`, or gives 0."""
 
-    def __init__(self, name: str, count: int) -> None:
-        self.name, self._serials = name, itertools.count()
+    def __init__(self, name: str, count: int, kind: str = INT64, lanes: int = 1) -> None:
+        self.name, self._serials, self._type = name, itertools.count(), type_name(kind, lanes)
         self.scope = self.entry = Scope(next(self._serials))
         self.failure = Scope(2**62)
-        self.params = [self._fresh(INT64) for _ in range(count)]
+        self.params = [self._fresh(kind, lanes) for _ in range(count)]
         self.declarations: set[str] = set()
+        self.subroutines: dict[str, Code] = {}
         self._parts = [self.entry]
         self._areas: list[Area] = []
 
     def text(self) -> str:
-        head = [f"define i64 @{self.name}({', '.join(map(str, self.params))}) nounwind {{"]
+        head = [f"define {self._type} @{self.name}({', '.join(map(str, self.params))}) nounwind {{"]
         for area in self._areas:
             name, kind = area.start.name, f"[{area.size:d} x i8]"
             head += [f"{name}.p = alloca {kind}, align 16", f"{name} = ptrtoint ptr {name}.p to i64"]
             head.append(f"call void @llvm.memset.p0.i64(ptr {name}.p, i8 0, i64 {area.size:d}, i1 false)")
             self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
         body = [line for part in self._parts for line in part.lines]
-        return "\n".join([*head, *body, "failed:", *(self.failure.lines or ["ret i64 0"]), "}"])
+        return "\n".join(
+            [*head, *body, "failed:", *(self.failure.lines or [f"ret {self._type} zeroinitializer"]), "}"]
+        )
 
     def next_part(self) -> Scope:
         """Go on in a new outermost scope. Earlier ones can still be added to."""
@@ -262,6 +265,13 @@ class Code:
         function = f"{x.type} @llvm.{name}.{f'v{x.lanes}' * (x.lanes > 1)}f{BITS[x.kind]}"
         self.declarations.add(f"declare {function}({', '.join(each.type for each in operands)})")
         return self.pure(f"call {function}({', '.join(map(str, operands))})", x.kind, *operands)
+
+    def through(self, name: str, formula: Callable[[Code, Value], Value], x: Value) -> Value:
+        """`formula`, as a call. It is compiled once for each number of lanes, however often it is used."""
+        if (name := f"{name}.{x.lanes:d}") not in self.subroutines:
+            code = self.subroutines[name] = Code(name, 1, x.kind, x.lanes)
+            code.give(formula(code, *code.params))
+        return self.pure(f"call {x.type} @{name}({x})", x.kind, x)
 
     def shuffle(self, x: Value, lanes: Sequence[int]) -> Value:
         if len(lanes) == 1:

@@ -17,9 +17,9 @@ from unflow.core.values import Apply, Block, Staged, is_staged, producer
 _FEWEST_STEPS = 24
 """So many are worth the 70 MB that LLVM takes, in a plan whose kernels do not load it anyway."""
 _LOOP_WEIGHT = 4
-_LONGEST_RUN = 600
-_MOST_STEPS = 2000
-"""Each takes about a millisecond to compile."""
+_LONGEST_RUN = 500
+_MOST_STEPS, _MOST_WITH_KERNELS = 1000, 4000
+"""Each takes a millisecond or two to compile, and longer in a longer run."""
 _MOST_WEIGHTS = 2**20
 _WORK_A_STEP = 100_000
 """The multiplications on which a second thread saves what a step costs in ONNX Runtime."""
@@ -63,8 +63,9 @@ def pays(steps: dict[Block, Sequence[Apply | Region]]) -> bool:
         for block, run in runs
         if _usual_work(run) <= _WORK_A_STEP * len(run.applies) // 4  # The steps cost more than the work.
     )
-    has_kernels = any(RULES[apply.primitive].uses_kernel for apply in applies)
-    return len(applies) <= _MOST_STEPS and (has_kernels or saved >= _FEWEST_STEPS)
+    if any(RULES[apply.primitive].uses_kernel for apply in applies):
+        return len(applies) <= _MOST_WITH_KERNELS
+    return len(applies) <= _MOST_STEPS and saved >= _FEWEST_STEPS
 
 
 def place(block: Block, steps: Sequence[Apply | Region], exported: set[Staged]) -> list[Apply | Region]:

@@ -18,6 +18,7 @@ from unflow.compiler.rewrites import (  # noqa: F401
     training,
     windows,
 )
+from unflow.compiler.rewrites.halves import widen_halves
 from unflow.compiler.rewrites.loops import LoopRemover
 from unflow.compiler.rewrites.registry import REWRITES
 from unflow.compiler.rewrites.retrace import Retracer
@@ -37,7 +38,7 @@ def optimize(block: Block) -> Block:
         block = _settle(LoopRemover(block, REWRITES).result())
     if narrowed := find_selections(block):
         block = Narrower(block, REWRITES, narrowed).result()
-    return merge_siblings(block)
+    return widen_halves(merge_siblings(block))
 
 
 def _settle(block: Block) -> Block:

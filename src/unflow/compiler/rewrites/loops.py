@@ -94,7 +94,13 @@ def _is_unseeded_draw(apply: Apply) -> bool:
 def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
     """Whether a loop's value is the number of its step."""
     step = made_by(following, p.add)
-    if step is None or value.ndim or value.dtype not in p.INTEGERS or not is_uniformly(first, 0):
+    if (
+        step is None
+        or not is_typed(value, first)
+        or value.ndim
+        or value.dtype not in p.INTEGERS
+        or not is_uniformly(first, 0)
+    ):
         return False
     return any(x is value and is_constant(one) and one == 1 for x, one in either_way(*step.operands))
 

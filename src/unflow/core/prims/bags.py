@@ -143,6 +143,8 @@ class Layout:
         )
         if fault:
             column = self.columns[at]
+            if fault == kernel.BAD_LENGTH:
+                raise column.node.blame(Error(f"there are {value} ids, and fewer indices or weights"))
             what, limit = ("id", column.table.height) if fault == kernel.BAD_ID else ("row", n)
             raise column.node.blame(Error(f"{what} {value} is not in [0, {limit})"))
         return [out[start * n : end * n].reshape(n, width) for start, end, width in self.pieces]

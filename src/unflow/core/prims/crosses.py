@@ -18,6 +18,8 @@ _COUNT = common_size()
 
 @host(lambda indices, batch: Type(int64, (None,)))
 def sparse_row_splits(indices: Array, batch: Array) -> Array:
+    if batch < 0:
+        raise Error(f"the batch size must be at least 0, not {batch}")
     out = np.empty(batch.item() + 1, int64)
     crosses.row_splits.compiled(np.ascontiguousarray(indices), out)
     return out
@@ -48,6 +50,8 @@ def hashed_cross(buckets: Array, *columns: Array, key: int | None) -> tuple[Arra
     while True:
         out, indices = np.empty(room, int64), np.empty((room, 2), int64)
         count, width = crosses.hash_crosses.compiled(joined, splits, firsts, *how, out, indices)
+        if count < 0:
+            raise Error("a column has more indices than values")
         if count <= room:
             return out[:count], indices[:count], np.array(width, int64)
         _check_count(room := count)

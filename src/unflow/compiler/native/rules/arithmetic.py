@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
-from unflow.compiler.native import ir
+from unflow.compiler.native import elementary, ir
+from unflow.compiler.native.elementary import clipped, from_c, relu
 from unflow.compiler.native.grids import KINDS, Grid, Index, item, items
 from unflow.compiler.native.ir import Number, Value
 from unflow.compiler.native.machine import Machine
@@ -21,53 +21,8 @@ from unflow.core.prims.shapes import Formula
 from unflow.dtypes import DType, bool_, float32, int64, uint8, uint64
 from unflow.ops.math import Bucketize
 
-_LN2_HIGH = 0.693359375  # Its products with small whole numbers are exact.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number, in the low bits.
-_LIBRARY_CALL_WORK = 128
-
-
-def _reduced(m: Machine, x: Value) -> tuple[Value, Value]:
-    """n and q, for which exp(x) is 2**n * (1 + q)."""
-    shifted = m.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = m.intrinsic("fmuladd", n, _LN2_HIGH - math.log(2), m.intrinsic("fmuladd", n, -_LN2_HIGH, x))
-    series: Number = 1 / math.factorial(7)
-    for power in range(6, 1, -1):
-        series = m.intrinsic("fmuladd", r, series, 1 / math.factorial(power))
-    whole = m.change("bitcast", shifted, ir.INT32) - int(np.float32(_ROUNDER).view(np.int32))
-    return whole, m.intrinsic("fmuladd", r * r, series, r)
-
-
-def _two_to(m: Machine, n: Value) -> Value:
-    return m.change("bitcast", (n + 127) << 23, ir.FLOAT)
-
-
-def clipped(m: Machine, x: Value, low: float, high: float) -> Value:
-    return m.smaller(high, m.larger(low, x))
-
-
-def exp(m: Machine, x: Value) -> Value:
-    n, q = _reduced(m, clipped(m, x, -104.0, 89.0))
-    return (q + 1.0) * _two_to(m, n >> 1) * _two_to(m, n - (n >> 1))  # In two steps, it can reach 0 and inf.
-
-
-def _expm1(m: Machine, x: Value) -> Value:
-    """Up to 20."""
-    n, q = _reduced(m, clipped(m, x, -20.0, 20.0))
-    return m.intrinsic("fmuladd", _two_to(m, n), q, _two_to(m, n) - 1.0)
-
-
-def tanh(m: Machine, x: Value) -> Value:
-    grown = _expm1(m, m.intrinsic("fabs", x + x))
-    return m.intrinsic("copysign", grown / (grown + 2.0), x)
-
-
-def sigmoid(m: Machine, x: Value) -> Value:
-    return 1.0 / (exp(m, -x) + 1.0)
-
-
-def relu(m: Machine, x: Value) -> Value:
-    return m.larger(0, x)
+_EXP_WORK, _C_CALL_WORK = 8, 128
+"""In multiplications."""
 
 
 def maximum(m: Machine, x: Value, y: Value) -> Value:
@@ -76,10 +31,6 @@ def maximum(m: Machine, x: Value, y: Value) -> Value:
 
 def minimum(m: Machine, x: Value, y: Value) -> Value:
     return m.select(m.equal(x, x), m.smaller(x, y), x) if x.kind in ir.REAL else m.smaller(x, y)
-
-
-def library(m: Machine, name: str, *operands: Value) -> Value:
-    return m.lane_by_lane(lambda *scalars: m.call(name, *scalars, kind=ir.FLOAT), *operands)
 
 
 def truncated(m: Machine, x: Number, y: Number) -> tuple[Value, Value]:
@@ -92,30 +43,6 @@ def truncated(m: Machine, x: Number, y: Number) -> tuple[Value, Value]:
 def floored(m: Machine, x: Number, y: Number) -> tuple[Value, Value]:
     quotient, rest = truncated(m, x, y)
     return m.select(rest < 0, quotient - 1, quotient), m.select(rest < 0, rest + y, rest)
-
-
-def _gelu(m: Machine, x: Value, *, approximate: str) -> Value:
-    if approximate == "tanh":
-        return x * 0.5 * (tanh(m, (x + x * x * x * fused.GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1.0)
-    z = m.intrinsic("fabs", x * math.sqrt(0.5))
-    t = 1.0 / (z * 0.5 + 1.0)
-    series: Number = 0.0
-    for factor in _erfc_series():
-        series = m.intrinsic("fmuladd", t, series, factor)
-    tail = t * exp(m, m.intrinsic("fmuladd", z, -z, series)) * 0.5
-    return x * m.select(x < 0, tail, 1.0 - tail)
-
-
-@functools.cache
-def _erfc_series() -> list[float]:
-    """From the highest power, the P for which erfc(z) is t * exp(P(t) - z * z), where t is 2 / (2 + z)."""
-    t = 0.55 + 0.45 * np.cos(np.linspace(0, np.pi, 64))
-    z = 2 / t - 2
-    return np.polyfit(t, np.log([math.erfc(each) for each in z] / t) + z * z, 10).tolist()
-
-
-def _softplus(m: Machine, x: Value) -> Value:
-    return relu(m, x) + library(m, "log1pf", exp(m, -m.intrinsic("fabs", x)))
 
 
 def _elementwise(
@@ -167,26 +94,22 @@ _elementwise(p.logical_not, p.BOOLS, lambda m, x: ~x)
 _elementwise(masked, p.INTEGERS, lambda m, x, y: x & y)
 _elementwise(p.where, p.BOOLS, lambda m, condition, x, y: m.select(m.value(condition), x, y))
 _ON_EXP: dict[Any, Callable[..., Value]] = {
-    p.exp: exp,
-    p.tanh: tanh,
-    p.sigmoid: sigmoid,
-    p.elu: lambda m, x: m.select(x < 0, _expm1(m, x), x),
-    fused.gelu: _gelu,
-    fused.swish: lambda m, x: x * sigmoid(m, x),
+    p.exp: elementary.exp,
+    p.tanh: elementary.tanh,
+    p.sigmoid: elementary.sigmoid,
+    p.elu: elementary.elu,
+    fused.swish: lambda m, x: x * elementary.sigmoid(m, x),
+    fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
-_ON_LIBRARY: dict[Any, Callable[..., Value]] = {
-    p.log: lambda m, x: library(m, "logf", x),
-    p.sin: lambda m, x: library(m, "sinf", x),
-    p.cos: lambda m, x: library(m, "cosf", x),
-    p.erf: lambda m, x: library(m, "erff", x),
-    p.erfc: lambda m, x: library(m, "erfcf", x),
-    p.power: lambda m, x, y: library(m, "powf", x, y),
-    p.softplus: _softplus,
-}
+_GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
+_IN_C = {p.log: "logf", p.sin: "sinf", p.cos: "cosf", p.erf: "erff", p.erfc: "erfcf", p.power: "powf"}
 for _primitive, _formula in _ON_EXP.items():
-    _elementwise(_primitive, p.FLOAT32, _formula, cost=4, work=8)
-for _primitive, _formula in _ON_LIBRARY.items():
-    _elementwise(_primitive, p.FLOAT32, _formula, cost=8, work=_LIBRARY_CALL_WORK)
+    _elementwise(_primitive, p.FLOAT32, _formula, cost=4, work=_EXP_WORK)
+for _primitive, _name in _IN_C.items():
+    _elementwise(
+        _primitive, p.FLOAT32, lambda m, *x, name=_name: from_c(m, name, *x), cost=8, work=_C_CALL_WORK
+    )
+_elementwise(p.softplus, p.FLOAT32, elementary.softplus, cost=8, work=_C_CALL_WORK)
 
 
 def converted(m: Machine, x: Value, kind: str) -> Value:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from unflow.compiler.native.elementary import clipped, relu, sigmoid, tanh
 from unflow.compiler.native.grids import Buffer, Grid, item
 from unflow.compiler.native.ir import Number, Value
 from unflow.compiler.native.machine import LANES, Machine
-from unflow.compiler.native.rules.arithmetic import clipped, relu, sigmoid, tanh
 from unflow.compiler.native.rules.products import multiply_into, product
 from unflow.compiler.native.rules.registry import rule
 from unflow.core import prims as p

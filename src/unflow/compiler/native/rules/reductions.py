@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unflow.compiler.native import ir
+from unflow.compiler.native.elementary import exp, from_c
 from unflow.compiler.native.grids import KINDS, Grid, Index, inner_axis, items
 from unflow.compiler.native.ir import Number, Value
 from unflow.compiler.native.machine import LANES, Machine
-from unflow.compiler.native.rules.arithmetic import converted, exp, library, maximum, minimum
+from unflow.compiler.native.rules.arithmetic import converted, maximum, minimum
 from unflow.compiler.native.rules.movement import replaced, reshaped
 from unflow.compiler.native.rules.registry import rule
 from unflow.core import prims as p
@@ -108,7 +109,7 @@ def softmax(m: Machine, x: Grid, *, log: bool) -> Grid:
     total = of_rows(m, reduce_sum, weights)
     if log:
         return m.map(
-            lambda a, b: a - b, float32, shifted, m.map(lambda a: library(m, "logf", a), float32, total)
+            lambda a, b: a - b, float32, shifted, m.map(lambda a: from_c(m, "logf", a), float32, total)
         )
     return m.map(lambda a, b: a / b, float32, weights, total)
 
