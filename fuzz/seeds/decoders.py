@@ -18,6 +18,7 @@ _TEXTS = [
     gzip.compress(b"word" * 20, mtime=0),
     "aé€😀".encode(),
     b" some words, and some more of them, to fill more than sixty-four bytes ",
+    "a word, or two: é".encode(),
 ]
 
 

@@ -20,6 +20,12 @@ TEXT = [
     Pair(lambda x: tf.io.decode_compressed(x, "GZIP")),
     Pair(lambda x: tf.strings.unicode_decode_with_offsets(x, "UTF-8")),
     Pair(lambda x: [tf.strings.split(x), tf.strings.split(x, ", "), tf.strings.to_hash_bucket_fast(x, 1000)]),
+    Pair(
+        lambda x: [
+            tf.strings.regex_replace(x, r"(\w+)[^a-z]|$", r"<\1>"),
+            tf.strings.regex_full_match(x, "a.*é"),
+        ]
+    ),
 ]
 IMAGES = [Pair(lambda x, n=n: tf.io.decode_image(x[0], n)) for n in (0, 3)]
 

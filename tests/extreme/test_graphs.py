@@ -144,6 +144,8 @@ def test_a_cycle_of_control_edges_is_refused(run):
         ("PartitionedCall", ["x"], {"f": b"f"}, "'f' of node 'y'"),
         ("_SwitchN", ["x", "x"], {"num_outs": 1 << 40}, "branches"),
         ("Neg\x1b[2J", ["x"], {}, r"the op 'Neg\\x1b\[2J'"),
+        ("Neg", ["x", "x"], {}, "2 inputs"),
+        ("AddV2", ["x", "x", "x"], {}, "3 inputs"),
         ("Neg", ["x:" + "1" * 5000], {}, "not a tensor's name"),
     ],
 )
