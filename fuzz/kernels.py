@@ -69,6 +69,8 @@ def _interpreted(kernel: jit.Kernel) -> Callable[..., Any]:
         try:
             with np.errstate(all="ignore"):
                 return function(*[x.view(_Checked) if type(x) is np.ndarray else x for x in arguments])
+        except (ArithmeticError, ValueError):  # Python's `math` raises where Numba's gives NaN.
+            raise
         except Exception as error:
             raise StrayOffset(f"{function.__name__} cannot run as Python") from error
 

@@ -43,7 +43,8 @@ def run(data: bytes) -> None:
     if len(data) % 4 == 0:
         with contextlib.suppress(unflow.Error), deadlines.deadline(_SECONDS):
             str(unflow.inspect(SCRATCH))
-    compiled, uncompiled = (_answers(files, Options(compile=choice)) for choice in (True, False))
+    compiled = _answers(files, Options(machine_code=len(data) % 8 == 1))  # It is slow to compile.
+    uncompiled = _answers(files, Options(compile=False))
     for key in compiled.keys() & uncompiled.keys():
         got, want = compiled[key], uncompiled[key]
         assert (got.dtype, got.shape) == (want.dtype, want.shape), key
