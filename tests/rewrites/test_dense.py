@@ -242,3 +242,11 @@ def test_float16_layers_reach_the_runtime_as_float32():
         return tf.nn.softmax(tf.reduce_mean(x, [1, 2]) @ floats(4, 3).astype(np.float16))
 
     assert compiled(build, floats(2, 5, 5, 2).astype(np.float16))["cast"] >= 2
+
+
+def test_dropout_that_keeps_all_draws_nothing():
+    def build(x):
+        noise = tf.random.uniform(tf.shape(x))
+        return tf.where(noise >= 0, x, 0), x * tf.floor(1 + noise)
+
+    assert compiled(build, floats(3, 4))["draw"] == 0

@@ -16,6 +16,11 @@ def remove_dead_code(block: Block) -> None:
     _sweep(block, live, kept)
 
 
+def is_unseeded_draw(apply: Apply) -> bool:
+    """Nobody can tell whether it ran. It goes by name, so that other models need not import those ops."""
+    return apply.primitive.name == "draw" and not apply.params["sequence"].is_seeded
+
+
 def _mark_values(values: Iterable[Tensor], live: set[int]) -> None:
     live.update([value.serial for value in values if type(value) is Staged])
 
@@ -28,7 +33,7 @@ def _mark(block: Block, live: set[int], kept: set[Apply]) -> None:
             continue
         if apply.effect is Effect.LOCAL:
             needed = needed or any(type(x) is Staged and x.serial in live for x in apply.operands[:1])
-        if needed or apply.effect in (Effect.CHECK, Effect.STATE):
+        if needed or (apply.effect in (Effect.CHECK, Effect.STATE) and not is_unseeded_draw(apply)):
             kept.add(apply)
             _mark_values(apply.operands, live)
 

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from unflow.compiler.dead_code import is_unseeded_draw
 from unflow.compiler.rewrites.cells import Cell, find_cell
 from unflow.compiler.rewrites.lists import can_check, creation_of, fits, require_fit
 from unflow.compiler.rewrites.registry import (
@@ -86,11 +87,6 @@ def _is_by_rows(x: Tensor, source: Staged, depth: int = 6) -> bool:
     return x is source or any(_is_by_rows(each, source, depth - 1) for each in operands)
 
 
-def _is_unseeded_draw(apply: Apply) -> bool:
-    # By name, so that models without randomness need not import those ops.
-    return apply.primitive.name == "draw" and not apply.params["sequence"].is_seeded
-
-
 def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
     """Whether a loop's value is the number of its step."""
     step = made_by(following, p.add)
@@ -120,7 +116,7 @@ class _Steps:
         }
         self.varying = set(self.test.params)
         for apply in (*self.test.applies, *self.body.applies):
-            if not self.varying.isdisjoint(apply.inputs()) or _is_unseeded_draw(apply):
+            if not self.varying.isdisjoint(apply.inputs()) or is_unseeded_draw(apply):
                 self.varying.update(apply.outputs)
         self.invariants: dict[Staged, Tensor] = {}
         self.sequences: dict[Staged, Tensor | None] = {}
@@ -181,7 +177,7 @@ class _Steps:
                 )
             elif (
                 apply.effect
-                and not _is_unseeded_draw(apply)
+                and not is_unseeded_draw(apply)
                 and not (apply.primitive is tensor_arrays.array_write and self._is_result(apply))
             ):
                 raise Declined
@@ -226,7 +222,7 @@ class _Steps:
         if x in self.counters:
             return p.arange(self.count, x.dtype)
         apply = x.producer
-        if apply is not None and _is_unseeded_draw(apply) and not any(map(self._varies, apply.operands)):
+        if apply is not None and is_unseeded_draw(apply) and not any(map(self._varies, apply.operands)):
             shape, *bounds = map(self.invariant, apply.operands)
             if x not in self.draws:
                 [self.draws[x]] = self.retracer.bind(

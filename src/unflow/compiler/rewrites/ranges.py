@@ -1,4 +1,4 @@
-"""What values an integer tensor can hold. A hash bucket is never negative, so the test for that goes."""
+"""What values a tensor can hold. A hash bucket is never negative, so the test for that goes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from unflow.compiler.rewrites.registry import (
     either_way,
     is_constant,
+    is_uniformly,
     made_by,
     rewrite,
     stretches_nothing,
@@ -21,7 +22,7 @@ from unflow.core.prims.hashes import hash_bucket
 from unflow.core.prims.tables import look_up
 from unflow.core.sizes import is_natural
 from unflow.core.tracing import Primitive
-from unflow.core.values import Apply, Tensor, is_typed
+from unflow.core.values import Apply, Tensor, is_typed, producer
 from unflow.dtypes import bool_, is_integer
 from unflow.ops.math import Bucketize
 from unflow.ops.sparse import sparse_to_dense
@@ -136,3 +137,25 @@ def natural_indices(x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> 
         if not natural and value_range(indices)[0] >= 0
         else None
     )
+
+
+def _is_fraction(x: Tensor) -> bool:
+    """Whether it is drawn from [0, 1), in steps that adding one keeps apart."""
+    source = producer(x)
+    return bool(source and source.primitive.name == "draw" and source.params["law"].__name__ == "uniform")
+
+
+@rewrite(p.less_equal)
+def dropout_at_rate_zero(rate: Tensor, x: Tensor) -> Tensor | None:
+    keeps_all = _is_fraction(x) and is_uniformly(rate, 0) and stretches_nothing(x, rate)
+    return p.full(x.shape, True, bool_) if keeps_all else None
+
+
+@rewrite(p.floor)
+def dropout_that_keeps_all(x: Tensor) -> Tensor | None:
+    """As TensorFlow 1 wrote it."""
+    total = made_by(x, p.add)
+    for drawn, kept in either_way(*total.operands) if total else ():
+        if _is_fraction(drawn) and is_uniformly(kept, 1):
+            return p.full(x.shape, 1, x.dtype)
+    return None
