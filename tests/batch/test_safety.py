@@ -57,6 +57,13 @@ def test_an_existing_file_is_replaced_only_when_asked(predict, option):
     assert Path("mine.csv").read_text().startswith('"')
 
 
+def test_a_pipe_is_refused_as_the_output(predict):
+    reading, writing = os.pipe()
+    arguments = [predict.file("a.csv", as_csv()), "-o", f"/dev/fd/{writing}", "--output-format", "csv"]
+    assert "not a regular file" in predict.fails(ranker(), *arguments)
+    os.close(reading), os.close(writing)
+
+
 def test_names_and_rejects_are_no_formulas_and_data_stays_as_it_is(predict):
     rows = "=id,city,item,price,count\n=1+1,a,b,1,1\n=2+2,a,b,wrong,1,too many\n"
     options = ["--keep", "=id", "--outputs", "next", "-o", "out.csv", "--rejects", "bad.csv"]

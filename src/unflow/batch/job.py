@@ -144,7 +144,7 @@ def _check_destination(destination: Destination, files: Sequence[str]) -> Path |
     for name, path in targets.items():
         if not path.parent.is_dir():
             raise FileError(f"cannot write {name}: there is no folder {path.parent}", code="NOT_FOUND")
-        if path.exists() and not path.is_file():
+        if os.path.exists(name) and not os.path.isfile(name):
             raise FileError(f"cannot write {name}: it is not a regular file")
         if path.exists() and (path.stat().st_dev, path.stat().st_ino) in read:
             raise InputError(f"{name} is also an input, and would be replaced. Write somewhere else")
