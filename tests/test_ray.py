@@ -16,12 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from batch.models import as_csv, assert_ranked, many_rows, ranker
+from serving.harness import free_port
 from serving.models import plus
 
 import unflow.ray
 from unflow import proto
 from unflow.cli import main
-from unflow.serving import web
 
 # As a plugin, it runs in each actor. It counts the models that arrive, and kills the first actor that
 # is half-way through saving 2.csv.
@@ -110,8 +110,7 @@ def listening():
 def test_two_replicas_answer_eas_and_rest(ray, tmp_path):
     from ray import serve
 
-    with web.bind("127.0.0.1", 0) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     application = unflow.ray.application(plus(2), "half", token="secret", num_replicas=2)
     serve.run(application, route_prefix="/scoring")

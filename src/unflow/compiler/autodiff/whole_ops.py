@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unflow.compiler.autodiff.tape import summed_to
+from unflow.compiler.autodiff.tape import named, summed_to
 from unflow.core import prims as p
 from unflow.core.values import Tensor
 from unflow.dtypes import float32
@@ -64,6 +64,8 @@ RULES: Rules = {
     "Xlog1py": _binary(
         lambda dy, x, y: dy * math.on_numpy(np.log1p)(y), lambda dy, x, y: dy * math.Xdivy(x, p.add(y, 1))
     ),
+    # At zero it has the slope of the positive side, which the leaky relu inside it has not.
+    "Selu": lambda at, dy, x: named("SeluGrad")(dy, named("Selu")(x)),
     "FakeQuantWithMinMaxArgs": _fake_quantized,
     "FakeQuantWithMinMaxVars": _fake_quantized,
     "FakeQuantWithMinMaxVarsPerChannel": _fake_quantized,
