@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from unflow.core.host import host
 from unflow.core.prims.resize import round_away
 from unflow.core.sizes import larger
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, boxed, float32, float64, int32, string
+from unflow.dtypes import Array, boxed, complex128, float32, float64, int32, string
 from unflow.errors import Error
 from unflow.ops.registry import op
 
@@ -22,6 +23,7 @@ _PCM = 1
 _FULL_SCALE = 2**15
 _BEFORE_FORMAT = {b"JUNK", b"bext", b"iXML", b"qlty", b"mext", b"levl", b"link", b"axml"}
 _QUIETEST = 1e-12
+_BLOCK = 2**15
 _QUIET_PRODUCT = 2**18
 
 
@@ -113,21 +115,25 @@ def _spectrogram(audio: Tensor, *, window_size: int, stride: int) -> Type:
 def AudioSpectrogram(
     audio: Array, *, window_size: int, stride: int, magnitude_squared: bool = False
 ) -> Array:
-    _spectrogram(audio, window_size=window_size, stride=stride)
-    length = _fft_length(window_size)
-    count = max((len(audio) - window_size) // stride + 1, 0)
-    if not (count and audio.size):
-        return np.zeros((audio.shape[1], count, length // 2 + 1), float32)
+    shape: Any = _spectrogram(audio, window_size=window_size, stride=stride).shape
+    power, length = np.empty(shape, float32), _fft_length(window_size)
+    if not power.size:
+        return power
     # In float64, as in TensorFlow: quiet bins go under a logarithm, where float32's noise would show.
-    channels = np.ascontiguousarray(audio.T, float64)
-    steps = 8 * len(audio), 8 * min(stride, len(audio)), 8
-    frames: Array = np.ndarray((len(channels), count, window_size), float64, channels, 0, steps)
-    padded = np.zeros((len(channels), count, length))
-    np.multiply(frames, _hann(window_size), out=padded[..., :window_size])
-    parts = np.fft.rfft(padded).view(float64).astype(float32)
-    parts *= parts
-    power = parts[..., ::2] + parts[..., 1::2]
-    return power if magnitude_squared else np.sqrt(power)
+    # One block of memory serves all frames in turn, since fresh pages cost more than the transform.
+    step = max(min(_BLOCK // length, shape[1]), 1)
+    padded, spectra = np.empty((2, step, length + 2))
+    padded[:, window_size:] = 0
+    for samples, out in zip(np.ascontiguousarray(audio.T, float64), power):
+        for start in range(0, len(out), step):
+            count, hop = min(step, len(out) - start), min(stride, len(samples))
+            frames: Array = np.ndarray((count, window_size), float64, samples, 8 * start * hop, (8 * hop, 8))
+            np.multiply(frames, _hann(window_size), out=padded[:count, :window_size])
+            parts = spectra[:count]
+            np.fft.rfft(padded[:count, :length], out=parts.view(complex128))
+            parts *= parts
+            np.add(parts[:, ::2], parts[:, 1::2], out=out[start : start + count], casting="same_kind")
+    return power if magnitude_squared else np.sqrt(power, out=power)
 
 
 @functools.lru_cache(8)

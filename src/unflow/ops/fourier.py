@@ -32,7 +32,6 @@ def transform(
     x: Array, lengths: Array, *, kind: str, axes: tuple[int, ...], dtype: DType, pad: bool
 ) -> Array:
     """Axes that are too long are cut. Those that are too short are an error, unless `pad`."""
-    shape: Any = _transformed(x, lengths, kind=kind, axes=axes, dtype=dtype).shape
     sizes = lengths.tolist()
     for axis, length in zip(axes, sizes):
         needed = length // 2 + 1 if kind == "irfft" and axis == axes[-1] else length
@@ -40,7 +39,8 @@ def transform(
             raise Error(
                 f"axis {axis} has size {x.shape[axis]}, and a transform of length {length} needs {needed}"
             )
-    if not (x.size and math.prod(shape)):
+    if not x.size or min(sizes) <= 0:
+        shape: Any = _transformed(x, lengths, kind=kind, axes=axes, dtype=dtype).shape
         return np.zeros(shape, dtype)
     function: Any = getattr(np.fft, kind if len(axes) == 1 else f"{kind}n")
     where = (sizes[0], axes[0]) if len(axes) == 1 else (sizes, axes)

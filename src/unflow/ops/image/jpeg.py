@@ -44,8 +44,26 @@ def shape(data: bytes) -> tuple[int, int, int]:
     return header.height, header.width, header.layers
 
 
+def _usual(data: bytes, channels: int, settings: Settings) -> Array | None:
+    """A whole picture of a common kind. For a small one, Pillow's header takes longer than the pixels."""
+    import simplejpeg
+
+    if channels == 4 or settings.ratio != 1 or not data.endswith(_END_OF_IMAGE):
+        return None
+    try:
+        height, width, stored, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    if stored not in ("YCbCr", "Gray"):
+        return None
+    check_pixels(height, width)
+    return _decoded(data, "GRAY" if channels == 1 or (not channels and stored == "Gray") else "RGB", settings)
+
+
 def decode(data: bytes, channels: int, settings: Settings, window: Array | None = None) -> Array:
     """`window` is the top, left, height and width of the part that is wanted."""
+    if window is None and (usual := _usual(data, channels, settings)) is not None:
+        return usual
     header = _header(data)
     if channels == 4 or (channels, header.layers) == (1, 4):
         raise Error(f"a JPEG of {header.layers} components cannot be decoded to {channels} channels")
@@ -106,14 +124,18 @@ def _parts(window: Array | None, rows: int, columns: int) -> tuple[slice, slice]
 
 def _whole(data: bytes, header: Any, colour_space: str, settings: Settings) -> Array:
     """The result may have rows to spare."""
-    import simplejpeg
-
     height, width = header.height, header.width
     if settings.ratio > 1 and max(height, width) < _BLOCK:
         # simplejpeg infers the ratio from the size, which takes a whole block to be unambiguous.
         at = data.rindex(struct.pack(">HHB", height, width, header.layers), 0, header.fp.tell())
         data, height = data[:at] + _BLOCK.to_bytes(2) + data[at + 2 :], _BLOCK
     height, width = (-(-side // settings.ratio) if settings.ratio > 1 else 0 for side in (height, width))
+    return _decoded(data, colour_space, settings, height, width)
+
+
+def _decoded(data: bytes, colour_space: str, settings: Settings, height: int = 0, width: int = 0) -> Array:
+    import simplejpeg
+
     fast, coarse = settings.dct_method != "INTEGER_ACCURATE", not settings.fancy_upscaling
     return simplejpeg.decode_jpeg(data, colour_space, fast, coarse, height, width, strict=False)
 

@@ -62,7 +62,7 @@ def _samples(data: bytes, size: tuple[int, int], kind: int, depth: int, interlac
     mode, *raw_modes = _LAYOUTS[kind, depth]
     parts = [np.asarray(Image.frombytes(mode, size, data, "zip", raw, interlaced)) for raw in raw_modes]
     samples = (parts[0] if len(parts) == 1 else np.stack(parts, -1)).reshape(size[1], size[0], -1)
-    if not samples[-2:].any((1, 2)).all():  # Pillow leaves rows black where the data stops short.
+    if not all(map(np.count_nonzero, samples[-2:])):  # Pillow leaves rows black where the data stops short.
         least = size[1] * (1 + -(-size[0] * samples.shape[2] * min(depth, 8) // 8))
         if len(zlib.decompressobj().decompress(data, least)) < least:
             raise Error("the PNG data ends early")
