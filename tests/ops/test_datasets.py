@@ -30,7 +30,7 @@ def test_a_dataset_fills_a_table(table):
 
 
 def test_a_saved_table_is_filled_from_the_lines_of_its_asset(tmp_path):
-    (tmp_path / "words.txt").write_bytes(b"ANT\r\n\nBee\nDOG")
+    (tmp_path / "words.txt").write_bytes(b"ANT\r\n\nB\ree\nDOG")
     model = tf.Module()
     model.file = tf.saved_model.Asset(str(tmp_path / "words.txt"))
 

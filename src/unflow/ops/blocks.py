@@ -9,6 +9,7 @@ from unflow.core.sizes import Dim
 from unflow.core.values import Tensor
 from unflow.errors import Error
 from unflow.ops.arrays import pad_widths
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import Static, op
 from unflow.ops.windows import in_channels_last
 
@@ -89,8 +90,7 @@ def BatchToSpaceND(x: Tensor, block_shape: Static, crops: Tensor) -> Tensor:
 
 
 def _square(x: Tensor, block_size: int) -> Tensor:
-    if x.ndim != 4:
-        raise Error(f"the input must have rank 4, not the shape {list(x.shape)}")
+    expect_rank(4, input=x)
     return p.from_sizes([block_size] * 2)
 
 

@@ -14,7 +14,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, float64, int32, int64
 from unflow.errors import Error, UnsupportedError
 from unflow.kernels import decoders
-from unflow.ops.losses import require_rank
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
 
 _DECODED = "decoded_indices decoded_values decoded_shape log_probability"
@@ -23,7 +23,7 @@ _WIDEST_BEAM = 1 << 16
 
 def _active_steps(logits: Array, lengths: Array) -> Array:
     """Check the inputs, and give a mask of [batch, time]."""
-    require_rank(logits, 3, "the logits")
+    expect_rank(3, logits=logits)
     times, batch, classes = logits.shape
     if not times or not classes:
         raise Error(f"the logits, of shape {list(logits.shape)}, have no steps or no classes")
@@ -65,7 +65,7 @@ def _greedy(logits: Array, lengths: Array, *, merge: bool, blank: int) -> tuple[
 def CTCGreedyDecoder(
     logits: Tensor, lengths: Tensor, *, merge_repeated: bool = False, blank_index: int = -1
 ) -> tuple[Tensor, ...]:
-    require_rank(logits, 3, "the logits")
+    expect_rank(3, logits=logits)
     labels, scores = _greedy(logits, lengths, merge=merge_repeated, blank=blank_index)
     return *_sparse(labels), scores
 
@@ -92,7 +92,7 @@ def _search(logits: Array, lengths: Array, *, width: int, count: int, merge: boo
 def CTCBeamSearchDecoder(
     logits: Tensor, lengths: Tensor, *, beam_width: int, top_paths: int, merge_repeated: bool = True
 ) -> tuple[Any, ...]:
-    require_rank(logits, 3, "the logits")
+    expect_rank(3, logits=logits)
     if not 1 <= top_paths <= beam_width:
         raise Error(f"top_paths must be from 1 to the beam's width, {beam_width}, not {top_paths}")
     if beam_width > _WIDEST_BEAM:
@@ -177,8 +177,8 @@ def CTCLoss(
 @host(like_first)
 def GatherTree(ids: Array, parents: Array, lengths: Array, end_token: Array) -> Array:
     """Follow each beam back from its last step. After its first end token, it holds only that."""
-    require_rank(ids, 3, "step_ids")
-    require_rank(end_token, 0, "end_token")
+    expect_rank(3, step_ids=ids)
+    expect_rank(0, end_token=end_token)
     times, batch, width = ids.shape
     if parents.shape != ids.shape or lengths.shape != (batch,):
         raise Error(f"parent_ids and max_sequence_lengths do not suit step_ids of shape {list(ids.shape)}")

@@ -17,6 +17,7 @@ from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, bool_, string
 from unflow.errors import Error, UnsupportedError
 from unflow.ops.registry import Site, op
+from unflow.ops.strings import string_tensor
 
 LARGEST_DECODED = 1 << 30
 """The bytes that one op may expand its input to."""
@@ -28,7 +29,7 @@ _ZLIB_WINDOWS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
 
 
 def _each(function: Callable[[bytes], bytes], x: Array) -> Array:
-    return np.fromiter(map(function, x.ravel().tolist()), object, x.size).reshape(x.shape)
+    return string_tensor(map(function, x.ravel().tolist()), x.shape)
 
 
 def check_decoded_size(size: int) -> None:

@@ -10,20 +10,12 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.resize import round_away
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, float32
 from unflow.errors import Error
-from unflow.ops.losses import require_rank
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import Static, op
-
-
-def round_half_away(x: Array) -> Array:
-    kind = x.dtype.type
-    moved = np.asarray(
-        np.copysign(np.nextafter(kind(0.5), kind(0)), x)
-    )  # A full half would carry 0.49999997.
-    moved += x
-    return np.trunc(moved, out=moved)
 
 
 @host(lambda low, high: [Type(float32, low.shape)] * 5)
@@ -31,7 +23,7 @@ def nudge(low: Array, high: Array, *, num_bits: int, narrow_range: bool) -> tupl
     """A range that holds zero exactly: its ends, its step, the step's inverse and the steps below zero."""
     first, last = np.float32(narrow_range), np.float32(2**num_bits - 1)
     step, inverse = (high - low) / (last - first), (last - first) / (high - low)
-    zero = round_half_away(np.clip(first - low / step, first, last))
+    zero = round_away(np.clip(first - low / step, first, last))
     start, end = (first - zero) * step, (last - zero) * step
     results = start, end, step, inverse, np.floor(0.5 - start * inverse)
     unset = (low == 0) & (high == 0)  # All values then become zero.
@@ -61,8 +53,8 @@ def FakeQuantWithMinMaxArgs(
 def FakeQuantWithMinMaxVars(
     x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:
-    require_rank(low, 0, "min")
-    require_rank(high, 0, "max")
+    expect_rank(0, min=low)
+    expect_rank(0, max=high)
     return _fake_quantize(x, low, high, num_bits, narrow_range, True)
 
 
@@ -82,7 +74,7 @@ def channel_ranges(x: Tensor, low: Tensor, high: Tensor, axis: int) -> list[Tens
         if axis == -1:
             p.require_same(p.size_of(bound), 1, "an end of the range has {} elements, not {}")
         else:
-            require_rank(bound, 1, "an end of the ranges")
+            expect_rank(1, range_end=bound)
             p.require_same(bound.shape[0], x.shape[axis], "there are {} ranges for {} channels")
     shape = [] if axis == -1 else [x.shape[axis]] + [1] * (x.ndim - axis - 1)
     return [p.reshape(bound, shape) for bound in (low, high)]
@@ -149,7 +141,7 @@ def QuantizeAndDequantizeV3(
     narrow_range: bool = False,
     axis: int = -1,
 ) -> Tensor:
-    require_rank(num_bits, 0, "num_bits")
+    expect_rank(0, num_bits=num_bits)
     return QuantizeAndDequantizeV2(
         x, low, high, signed_input=signed_input, num_bits=int(num_bits), range_given=range_given,
         narrow_range=narrow_range, axis=axis,

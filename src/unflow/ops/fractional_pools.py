@@ -12,7 +12,7 @@ from unflow.core.host import host
 from unflow.core.values import Effect, Tensor, Type
 from unflow.dtypes import Array, int64
 from unflow.errors import Error
-from unflow.ops.losses import require_rank
+from unflow.ops.grouping import expect_rank
 from unflow.ops.random.streams import Philox
 from unflow.ops.registry import op
 
@@ -82,7 +82,7 @@ def _register(name: str, mean: bool) -> None:
         seed: int = 0,
         seed2: int = 0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        require_rank(x, 4, "the input")
+        expect_rank(4, input=x)
         if len(pooling_ratio) != 4 or min(pooling_ratio) < 1 or pooling_ratio[::3] != (1, 1):
             raise Error(f"pooling_ratio must be [1, at least 1, at least 1, 1], not {list(pooling_ratio)}")
         if (seed or seed2) and not deterministic:

@@ -14,8 +14,8 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, float32, float64
 from unflow.errors import Error
 from unflow.ops.arrays import pad_widths
-from unflow.ops.losses import require_rank, widened
-from unflow.ops.math import conjugate, require_same_shape
+from unflow.ops.grouping import expect_rank
+from unflow.ops.math import conjugate, require_same_shape, widened
 from unflow.ops.patches import Windows, batch_starts
 from unflow.ops.registry import Static, op
 from unflow.ops.windows import Ints, in_channels_last, is_channels_first, spatial
@@ -76,7 +76,7 @@ def MirrorPadGrad(dy: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
 
 def _require_channels(x: Tensor, *vectors: Tensor) -> None:
     for vector in vectors:
-        require_rank(vector, 1, "a parameter of batch norm")
+        expect_rank(1, parameter=vector)
         p.require_same(vector.shape[0], x.shape[-1], "a parameter has {} elements for {} channels")
 
 
@@ -91,7 +91,7 @@ def BatchNormWithGlobalNormalizationGrad(
     variance_epsilon: float,
     scale_after_normalization: bool,
 ) -> tuple[Tensor, ...]:
-    require_rank(x, 4, "the input")
+    expect_rank(4, input=x)
     require_same_shape(x, dy)
     _require_channels(x, mean, variance, gamma)
     spread = p.add(variance, variance_epsilon)
@@ -224,7 +224,7 @@ def _spread(shape: Array, dy: Array, **geometry: Any) -> Array:
 def AvgPoolGrad(
     shape: Tensor, dy: Tensor, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NHWC"
 ) -> Tensor:
-    require_rank(shape, 1, "the input's shape")
+    expect_rank(1, input_shape=shape)
     sizes = list(p.to_sizes(shape))
     sizes.append(sizes.pop(1 if is_channels_first(data_format) else -1))
     geometry = _geometry(dy.ndim, data_format, padding, (), window=ksize, strides=strides)
@@ -268,7 +268,7 @@ def _register_filter_gradient(name: str, depthwise: bool) -> None:
         data_format: str = "NHWC",
         dilations: Ints = (1, 1, 1, 1),
     ) -> Tensor:
-        require_rank(shape, 1, "the filter's shape")
+        expect_rank(1, filter_sizes=shape)
         geometry = _geometry(
             x.ndim, data_format, padding, explicit_paddings, strides=strides, rates=dilations
         )

@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.values import Tensor
-from unflow.dtypes import float32, int64
+from unflow.dtypes import int64
 from unflow.errors import Error
+from unflow.ops.grouping import expect_rank
+from unflow.ops.math import widened
 from unflow.ops.registry import op
-
-
-def widened(x: Tensor) -> Tensor:
-    """Floats under 32 bits as float32."""
-    return p.cast(x, float32) if dtypes.is_narrow_float(x.dtype) else x
-
-
-def require_rank(x: Tensor, rank: int, name: str) -> None:
-    if x.ndim != rank:
-        raise Error(f"{name} must have rank {rank}, not {x.ndim}")
 
 
 @op
@@ -38,8 +29,8 @@ def SoftmaxCrossEntropyWithLogits(logits: Tensor, labels: Tensor) -> tuple[Tenso
 
 @op(outputs="loss backprop")
 def SparseSoftmaxCrossEntropyWithLogits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    require_rank(logits, 2, "logits")
-    require_rank(labels, 1, "labels")
+    expect_rank(2, logits=logits)
+    expect_rank(1, labels=labels)
     batch, classes = logits.shape
     p.require_same(batch, labels.shape[0], "there are {} rows of logits and {} labels")
     p.require_at_most(1, classes, "there must be at least {} class, not {}")

@@ -151,6 +151,11 @@ def SquaredDifference(x: Tensor, y: Tensor) -> Tensor:
     return difference * conjugate(difference)
 
 
+def widened(x: Tensor) -> Tensor:
+    """Floats under 32 bits as float32."""
+    return p.cast(x, float32) if dtypes.is_narrow_float(x.dtype) else x
+
+
 def conjugate(x: Tensor) -> Tensor:
     return on_numpy(np.conjugate)(x) if x.dtype.kind == "c" else x
 

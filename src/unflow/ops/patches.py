@@ -15,7 +15,8 @@ from unflow.core.sizes import Dim, larger
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, int64
 from unflow.errors import Error
-from unflow.ops.losses import require_rank, widened
+from unflow.ops.grouping import expect_rank
+from unflow.ops.math import widened
 from unflow.ops.registry import op
 from unflow.ops.windows import Ints, padding_pairs, spatial
 
@@ -23,7 +24,7 @@ _BANDED_DEPTH = 384
 
 
 def _patches(x: Tensor, ksizes: Ints, strides: Ints, rates: Ints, padding: str, rank: int) -> Tensor:
-    require_rank(x, rank, "the input")
+    expect_rank(rank, input=x)
     window, strides, rates = (spatial(values, "NHWC", rank) for values in (ksizes, strides, rates))
     batch, *sizes, channels = x.shape
     pairs = padding_pairs(padding, sizes, window, strides, rates)
@@ -51,7 +52,7 @@ def ExtractImagePatches(x: Tensor, *, ksizes: Ints, strides: Ints, rates: Ints, 
 
 @op
 def ExtractVolumePatches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str) -> Tensor:
-    require_rank(x, 5, "the input")
+    expect_rank(5, input=x)
     if padding == "SAME":  # Here, patches that need no padding are centred as well.
         for axis, (width, stride) in enumerate(zip(ksizes[1:4], spatial(strides, "NHWC", 5)), 1):
             spare = larger((x.shape[axis] - 1) % stride + 1 - width, 0) if stride > width + 1 else 0
@@ -123,7 +124,7 @@ def MaxPoolWithArgmax(
 
 
 def _dilation_windows(x: Tensor, w: Tensor, strides: Ints, rates: Ints, padding: str) -> Windows:
-    require_rank(w, 3, "the filter")
+    expect_rank(3, filter=w)
     window = tuple(map(int, w.shape[:2]))
     return Windows(x.shape, window, spatial(strides, "NHWC", 4), padding, spatial(rates, "NHWC", 4))
 
@@ -152,7 +153,7 @@ def Dilation2D(x: Array, w: Array, *, strides: Ints, rates: Ints, padding: str) 
 def LRN(
     x: Tensor, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
 ) -> Tensor:
-    require_rank(x, 4, "the input")
+    expect_rank(4, input=x)
     if depth_radius < 0:
         raise Error(f"depth_radius must not be negative: {depth_radius}")
     wide, depth = widened(x), x.shape[-1]

@@ -8,11 +8,12 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.resize import round_away
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint8
 from unflow.errors import Error, UnsupportedError
-from unflow.ops.fake_quantization import channel_ranges, round_half_away, side_scales
-from unflow.ops.losses import require_rank
+from unflow.ops.fake_quantization import channel_ranges, side_scales
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
 from unflow.ops.windows import AvgPool, Conv2D, Ints, MaxPool
 
@@ -48,7 +49,7 @@ class Scale(NamedTuple):
     @property
     def start(self) -> Any:
         step = np.float32(self.step)
-        return np.where(self.low == self.high, self.low, round_half_away(self.low / step) * step)
+        return np.where(self.low == self.high, self.low, round_away(self.low / step) * step)
 
     def to_floats(self, x: Array) -> Array:
         step = np.float32(self.step)
@@ -59,9 +60,9 @@ class Scale(NamedTuple):
 
     def from_floats(self, x: Array) -> Array:
         factor = np.where(self.low == self.high, 0, 1 / self.step).astype(float32)
-        offset = round_half_away(self.low * factor) - np.float32(self.first)
+        offset = round_away(self.low * factor) - np.float32(self.first)
         top = min(self.first + self.steps, 2**31 - 128)  # The last float32 that an int32 holds.
-        codes = round_half_away(x * factor)
+        codes = round_away(x * factor)
         codes -= offset
         return codes.clip(self.first, top, out=codes).astype(self.dtype)
 
@@ -72,7 +73,7 @@ class Scale(NamedTuple):
         """It may lie outside the dtype."""
         count = self.steps + 1
         factor = count / (np.float64(self.high - self.low) * (count / self.steps))
-        steps = round_half_away(np.asarray(value, float64) * factor) - round_half_away(self.low * factor)
+        steps = round_away(np.asarray(value, float64) * factor) - round_away(self.low * factor)
         return np.where(self.low == self.high, 0, steps).astype(int64) + self.first
 
     def clamped(self, code: Array) -> Array:
@@ -131,13 +132,13 @@ def QuantizeV2(
     elif mode == "SCALED":
         factor = np.minimum(*side_scales(low, high, first + narrow_range, last))
         low, high = _flushed((first + narrow_range) / factor), last / factor
-        codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_half_away)(np.clip(x, low, high) * factor)
+        codes = (np.rint if round_mode == "HALF_TO_EVEN" else round_away)(np.clip(x, low, high) * factor)
     else:
         codes = np.clip(x, low, high)
         codes -= low
         codes *= ((last - first) / (high - low).astype(float64)).astype(float32)
         codes += first or 0.5
-        codes = round_half_away(codes) if first else codes
+        codes = round_away(codes) if first else codes
     shape = () if axis == -1 else (-1,)
     return codes.astype(T), low.reshape(shape), high.reshape(shape)
 
@@ -192,7 +193,7 @@ def Requantize(
     width, one = float(new_high - new_low) or np.inf, 1 << 16
     factor = int(255.0 * one * float(high - low) / width)
     middle = int((low + high) / 2 * np.float32(255 / width) * one)
-    offset = middle - int(round_half_away(np.array(one * float(new_low) * 255 / width))) + one // 2
+    offset = middle - int(round_away(np.array(one * float(new_low) * 255 / width))) + one // 2
     return np.clip(((x.astype(int64) * factor >> 32) + offset) >> 16, 0, 255).astype(uint8), new_low, new_high
 
 
@@ -220,8 +221,8 @@ def _product(function: Any, a: Tensor, b: Tensor, *ends: Tensor) -> Quantized:
 def QuantizedMatMul(
     a: Tensor, b: Tensor, *ends: Tensor, transpose_a: bool = False, transpose_b: bool = False
 ) -> Quantized:
-    require_rank(a, 2, "a")
-    require_rank(b, 2, "b")
+    expect_rank(2, a=a)
+    expect_rank(2, b=b)
     a, b = p.moveaxis(a, 0, int(transpose_a)), p.moveaxis(b, 0, int(transpose_b))
     return _product(p.matmul, a, b, *ends)
 

@@ -13,7 +13,8 @@ from unflow.core.sizes import Dim
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array
 from unflow.errors import Error
-from unflow.ops.losses import require_rank, widened
+from unflow.ops.grouping import expect_rank
+from unflow.ops.math import widened
 from unflow.ops.registry import op
 
 _LSTM_OUTPUTS = "i cs f o ci co h"
@@ -21,14 +22,14 @@ _LSTM_OUTPUTS = "i cs f o ci co h"
 
 def _require_shapes(**expected: tuple[Tensor, tuple[Dim, ...]]) -> None:
     for name, (x, shape) in expected.items():
-        require_rank(x, len(shape), name)
+        expect_rank(len(shape), **{name: x})
         for size, wanted in zip(x.shape, shape):
             p.require_same(size, wanted, f"an axis of {name} has size {{}}, and {{}} is expected")
 
 
 def _lstm_size(x: Tensor, rank: int, cs: Tensor, h: Tensor, w: Tensor, peepholes: Any, b: Tensor) -> Dim:
-    require_rank(x, rank, "x")
-    require_rank(cs, 2, "cs_prev")
+    expect_rank(rank, x=x)
+    expect_rank(2, cs_prev=cs)
     state = batch, size = x.shape[-2], cs.shape[1]
     _require_shapes(
         cs_prev=(cs, (batch, size)),
@@ -147,8 +148,8 @@ def BlockLSTMV2(
 def GRUBlockCell(
     x: Tensor, h: Tensor, w_ru: Tensor, w_c: Tensor, b_ru: Tensor, b_c: Tensor
 ) -> tuple[Tensor, ...]:
-    require_rank(x, 2, "x")
-    require_rank(h, 2, "h_prev")
+    expect_rank(2, x=x)
+    expect_rank(2, h_prev=h)
     size = h.shape[1]
     depth = x.shape[1] + size
     _require_shapes(

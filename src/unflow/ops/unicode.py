@@ -274,10 +274,8 @@ def _script_page(page: int) -> Array:
 def UnicodeScript(points: Array) -> Array:
     valid = (points >= 0) & (points <= _LAST)
     known = points * valid
-    pages = known // _SCRIPT_PAGE
-    used = np.bincount(pages.ravel(), minlength=1) > 0
-    table = np.array([_script_page(page) for page in used.nonzero()[0].tolist()], int32).reshape(
-        -1, _SCRIPT_PAGE
-    )
-    shifts = (used.cumsum() - 1 - np.arange(len(used))) * _SCRIPT_PAGE
-    return np.where(valid, table.take(known + shifts.take(pages)), int32.type(-1))
+    used = np.bincount((known // _SCRIPT_PAGE).ravel(), minlength=1)
+    table = np.empty((len(used), _SCRIPT_PAGE), int32)  # The pages that are not used take no memory.
+    for page in used.nonzero()[0].tolist():
+        table[page] = _script_page(page)
+    return np.where(valid, table.take(known), int32.type(-1))

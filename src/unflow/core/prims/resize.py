@@ -64,8 +64,12 @@ def step_between(before: int, after: int, align_corners: bool) -> np.float32:
 
 def round_away(x: Array) -> Array:
     """C's rounding, which takes halves away from zero."""
-    whole = np.trunc(x)
-    return whole + np.trunc(2 * (x - whole))
+    kind = x.dtype.type
+    moved = np.asarray(
+        np.copysign(np.nextafter(kind(0.5), kind(0)), x)
+    )  # A full half would carry 0.49999997.
+    moved += x
+    return np.trunc(moved, out=moved)
 
 
 def positions(before: int, after: int, align_corners: bool, half_pixel: bool) -> Array:

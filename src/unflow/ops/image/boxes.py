@@ -13,6 +13,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, float32, int32, int64
 from unflow.errors import Error
 from unflow.kernels.images import partition, suppress
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
 
 _NO_SIGMA = np.zeros((), float32)
@@ -24,11 +25,6 @@ _COLOURS = np.array(
     ],
     float32,
 )  # fmt: skip
-
-
-def _require_scalars(*values: Array) -> None:
-    if any(value.ndim for value in values):
-        raise Error(f"sizes and thresholds must be scalars, not of shapes {[list(x.shape) for x in values]}")
 
 
 def _select(
@@ -64,7 +60,9 @@ def _select(
 def _suppress(
     boxes: Array, scores: Array, limit: Array, *settings: Array, overlaps: bool = False
 ) -> tuple[Array, Array]:
-    _require_scalars(limit, *settings)
+    expect_rank(
+        0, max_output_size=limit, threshold=settings[0], score_threshold=settings[1], sigma=settings[2]
+    )
     if scores.ndim != 1 or boxes.shape != (len(scores), len(scores) if overlaps else 4):
         wanted = "overlaps and scores are [n, n]" if overlaps else "boxes and scores are [n, 4]"
         raise Error(f"{wanted} and [n], not {list(boxes.shape)} and {list(scores.shape)}")
@@ -174,7 +172,8 @@ def CombinedNonMaxSuppression(
     pad_per_class: bool = False,
     clip_boxes: bool = True,
 ) -> tuple[Array, ...]:
-    _require_scalars(per_class, total, iou_threshold, score_threshold)
+    expect_rank(0, max_output_size_per_class=per_class, max_total_size=total)
+    expect_rank(0, iou_threshold=iou_threshold, score_threshold=score_threshold)
     if scores.ndim != 3 or boxes.shape not in ((*scores.shape[:2], 1, 4), (*scores.shape, 4)):
         raise Error(f"boxes of shape {list(boxes.shape)} do not suit scores of shape {list(scores.shape)}")
     if per_class <= 0 or total <= 0:

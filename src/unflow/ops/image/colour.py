@@ -11,6 +11,7 @@ from unflow.core.host import host, like_first
 from unflow.core.values import Tensor
 from unflow.dtypes import Array, DType, float32
 from unflow.errors import Error
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
 
 _BLOCK = 2**13
@@ -52,12 +53,6 @@ def _pure_colour(hue: Array) -> list[Array]:
     return [np.minimum(np.maximum(ramp, number(0)), number(1)) for ramp in ramps]
 
 
-def _scalar(x: Tensor, name: str) -> Tensor:
-    if x.ndim:
-        raise Error(f"the {name} must be a scalar, not a tensor of shape {list(x.shape)}")
-    return x
-
-
 @op
 @host(like_first)
 def RGBToHSV(images: Array) -> Array:
@@ -89,7 +84,7 @@ def AdjustHue(images: Array, delta: Array) -> Array:
         hue = _hue(planes, largest, spread) + delta
         return [smallest + spread * ramp for ramp in _pure_colour(hue - np.floor(hue))]
 
-    _scalar(delta, "delta")
+    expect_rank(0, delta=delta)
     return _by_planes(images, 3, float32, change)
 
 
@@ -103,7 +98,7 @@ def AdjustSaturation(images: Array, scale: Array) -> Array:
         factor[value <= 0] = 0
         return [value - (value - plane) * factor for plane in planes]
 
-    _scalar(scale, "scale")
+    expect_rank(0, scale=scale)
     return _by_planes(images, 3, float32, change)
 
 
@@ -111,13 +106,15 @@ def AdjustSaturation(images: Array, scale: Array) -> Array:
 def AdjustContrastv2(images: Tensor, contrast_factor: Tensor) -> Tensor:
     if images.ndim < 3:
         raise Error(f"the images need rank 3 or more, not the shape {list(images.shape)}")
+    expect_rank(0, contrast_factor=contrast_factor)
     wide, rows = p.cast(images, float32), images.ndim - 3
     # One axis at a time, which keeps the sums short and so accurate.
     mean = p.expand_dims(p.reduce_mean(p.reduce_mean(wide, rows), rows), (rows, rows + 1))
-    return p.cast((wide - mean) * _scalar(contrast_factor, "contrast factor") + mean, images.dtype)
+    return p.cast((wide - mean) * contrast_factor + mean, images.dtype)
 
 
 @op
 def AdjustContrast(images: Tensor, contrast_factor: Tensor, min_value: Tensor, max_value: Tensor) -> Tensor:
+    expect_rank(0, min_value=min_value, max_value=max_value)
     adjusted = AdjustContrastv2(p.cast(images, float32), contrast_factor)
-    return p.maximum(p.minimum(adjusted, _scalar(max_value, "maximum")), _scalar(min_value, "minimum"))
+    return p.maximum(p.minimum(adjusted, max_value), min_value)

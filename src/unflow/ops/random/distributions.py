@@ -9,12 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from unflow.core import prims as p
-from unflow.core.sizes import Size
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, float64, int32, int64, is_integer, uint16, uint32, uint64
 from unflow.errors import Error
 from unflow.kernels import philox, rejection
 from unflow.kernels.jit import Kernel
+from unflow.ops.grouping import as_shape, stated_shape
 from unflow.ops.random.streams import Stream
 
 Distribution: TypeAlias = Callable[..., Array]
@@ -23,21 +23,13 @@ Distribution: TypeAlias = Callable[..., Array]
 _TRUNCATION = 2
 
 
-def sizes_in(shape: Array) -> list[int]:
-    if shape.ndim != 1 or min(sizes := shape.tolist(), default=0) < 0:
-        raise Error(f"the shape must be a vector of sizes that are not negative, not {shape.tolist()}")
-    return sizes
-
-
 def shaped_by(shape: Tensor, *others: Tensor, dtype: DType) -> Type:
     """The rule for a sample whose shape is the first operand."""
-    if shape.ndim != 1 or isinstance(shape.shape[0], Size):
-        return Type(dtype, None)
-    return Type(dtype, tuple(None if type(size) is int and size < 0 else size for size in p.to_sizes(shape)))
+    return Type(dtype, stated_shape(shape) if shape.ndim == 1 else None)
 
 
 def sample(distribution: Distribution, stream: Stream, shape: Array, dtype: DType, *bounds: Array) -> Array:
-    sizes = sizes_in(shape)
+    sizes = as_shape(shape)
     return distribution(stream, math.prod(sizes), dtype, *bounds).reshape(sizes)
 
 
@@ -110,29 +102,29 @@ def integers(stream: Stream, count: int, dtype: DType, low: Array, high: Array) 
 
 
 def _for_each(
-    kernel: Kernel, stream: Stream, sizes: list[int], parameters: list[Array], *more: float
+    kernel: Kernel, stream: Stream, sizes: tuple[int, ...], parameters: list[Array], *more: float
 ) -> Array:
     """Doubles of a shape that ends in the parameters' own."""
     parameters = list(np.broadcast_arrays(*parameters))
-    if (shape := list(parameters[0].shape)) != sizes[max(len(sizes) - len(shape), 0) :]:
-        raise Error(f"the shape {sizes} must end with that of the parameters, {shape}")
+    if (shape := parameters[0].shape) != sizes[max(len(sizes) - len(shape), 0) :]:
+        raise Error(f"the shape {list(sizes)} must end with that of the parameters, {list(shape)}")
     out = np.empty(sizes, float64)
     if out.size:
         kernel(*stream.seed(), *(x.astype(float64).ravel() for x in parameters), *more, out.ravel())
     return out
 
 
-def gamma(stream: Stream, sizes: list[int], dtype: DType, alpha: Array) -> Array:
+def gamma(stream: Stream, sizes: tuple[int, ...], dtype: DType, alpha: Array) -> Array:
     return _for_each(rejection.gamma, stream, sizes, [alpha]).astype(dtype, copy=False)
 
 
-def poisson(stream: Stream, sizes: list[int], dtype: DType, rate: Array) -> Array:
+def poisson(stream: Stream, sizes: tuple[int, ...], dtype: DType, rate: Array) -> Array:
     largest = np.iinfo(dtype).max if is_integer(dtype) else np.finfo(dtype).max
     counts = _for_each(rejection.poisson, stream, sizes, [rate], float(largest))
     return np.where(counts == np.inf, np.array(p.limits(dtype)[1], dtype), counts.astype(dtype))
 
 
-def binomial(stream: Stream, sizes: list[int], dtype: DType, counts: Array, chances: Array) -> Array:
+def binomial(stream: Stream, sizes: tuple[int, ...], dtype: DType, counts: Array, chances: Array) -> Array:
     # The rarer outcome is counted, and the way to do so is chosen, in the parameters' precision.
     rarer = np.where(chances > 0.5, 1 - chances, chances)
     drawn = _for_each(rejection.binomial, stream, sizes, [counts, rarer, counts * rarer])

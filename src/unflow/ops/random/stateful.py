@@ -12,14 +12,15 @@ from unflow.core.host import host, like_first
 from unflow.core.values import Effect, Tensor, Type
 from unflow.dtypes import Array, DType, float64, int64
 from unflow.errors import Error
+from unflow.ops.grouping import as_shape
 from unflow.ops.random import distributions
-from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by, sizes_in
+from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by
 from unflow.ops.random.streams import BLOCKS_PER_OUTPUT, NodeSequence, Stream, sequence_at
 from unflow.ops.registry import Site, op
 
 
 def _reserve(sequence: NodeSequence, shape: Array) -> Stream:
-    return sequence.reserve(math.prod(sizes_in(shape)) * BLOCKS_PER_OUTPUT)
+    return sequence.reserve(math.prod(as_shape(shape)) * BLOCKS_PER_OUTPUT)
 
 
 @host(shaped_by, Effect.STATE)
@@ -105,10 +106,10 @@ def _truncated(shape: Array, *parameters: Array, dtype: DType, sequence: NodeSeq
     extras.require("scipy", "ParameterizedTruncatedNormal")
     from scipy.stats import truncnorm
 
-    sizes = sizes_in(shape)
+    sizes = as_shape(shape)
     if not sizes or any(x.ndim > 1 or x.size not in (1, sizes[0]) for x in parameters):
         raise Error(
-            f"parameters of shapes {[list(x.shape) for x in parameters]} do not suit the shape {sizes}"
+            f"parameters of shapes {[list(x.shape) for x in parameters]} do not suit the shape {list(sizes)}"
         )
     mean, deviation, low, high = (x.astype(float64).reshape(-1, *[1] * (len(sizes) - 1)) for x in parameters)
     if not ((deviation > 0) & (low < high) & (np.isfinite(low) | np.isfinite(high))).all():
@@ -127,7 +128,7 @@ def _for_each_parameter(shape: Tensor, parameter: Tensor, *, dtype: DType) -> Ty
 def _draw_for_each(
     shape: Array, parameter: Array, *, law: Callable[..., Array], dtype: DType, sequence: NodeSequence
 ) -> Array:
-    sizes = [*sizes_in(shape), *parameter.shape]
+    sizes = as_shape(shape) + parameter.shape
     return law(sequence.reserve(math.prod(sizes) * BLOCKS_PER_OUTPUT), sizes, dtype, parameter)
 
 

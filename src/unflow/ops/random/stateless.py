@@ -14,8 +14,9 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, int32, int64, uint64
 from unflow.errors import Error, UnsupportedError
+from unflow.ops.grouping import as_shape
 from unflow.ops.random import distributions
-from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by, sizes_in
+from unflow.ops.random.distributions import Distribution, classes_drawn, sample, shaped_by
 from unflow.ops.random.streams import BLOCKS_PER_OUTPUT, Philox
 from unflow.ops.registry import op
 
@@ -150,7 +151,7 @@ def _sample_for_each(
     law: Callable[..., Array],
     dtype: DType,
 ) -> Array:
-    return law(_stream(key, counter, alg), sizes_in(shape), dtype, *parameters)
+    return law(_stream(key, counter, alg), as_shape(shape), dtype, *parameters)
 
 
 @op
