@@ -194,7 +194,7 @@ class Watcher:
         self._failures[origin] = _Failure(fingerprint, earlier + 1, retry_at)
         self.trouble = _detached(error)
         metrics.load_attempts.add((origin, "fail"))
-        log.error("model %r version %d did not load: %s", self.name, version, error)
+        log.error("model %r version %d did not load: %s", self.name, version, self.trouble)
         self._report(version, Status("END", error.code, str(error)))
 
     def _report(self, version: int, status: Status) -> None:

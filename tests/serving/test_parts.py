@@ -1,0 +1,58 @@
+"""What would take a running server too long to show."""
+
+import contextlib
+import weakref
+
+import pytest
+from serving import harness
+
+from unflow import DeadlineError, Error, deadlines
+from unflow.serving import metrics, ports
+from unflow.serving.catalog import Catalog
+from unflow.serving.servable import Source
+from unflow.serving.settings import Batching, ModelConfig, Settings
+from unflow.serving.storage import Scratch
+from unflow.serving.watcher import Watcher
+
+
+def test_an_inner_deadline_does_not_extend_an_outer_one():
+    with deadlines.deadline(-1), deadlines.deadline(60), pytest.raises(DeadlineError):
+        deadlines.check()
+
+
+def test_only_the_latest_versions_keep_their_series(monkeypatch):
+    monkeypatch.setattr(metrics.load_latency, "series", {})
+    for version in range(1500):
+        metrics.load_latency.add((f"/models/m/{version}",))
+    assert list(metrics.load_latency.series) == [(f"/models/m/{version}",) for version in range(500, 1500)]
+
+
+def test_the_second_of_two_servers_that_start_together_is_told_that_the_port_is_taken():
+    settings = Settings(http_port=harness.free_port())
+    with pytest.raises(Error, match="cannot listen"), contextlib.ExitStack() as stack:
+        for bound in [stack.enter_context(ports.reserve(settings).http) for _ in range(2)]:
+            ports.listen(bound, 1)
+
+
+def test_what_a_failed_load_had_read_is_freed(tmp_path):
+    class Host:
+        def load(self, source):
+            weights = Host()
+            self.weights = weakref.ref(weights)
+            raise Error("damaged")
+
+    (tmp_path / "1").mkdir()
+    watcher = Watcher("m", Settings(), host := Host(), Scratch(), lambda: None)
+    watcher.configure(ModelConfig("m", str(tmp_path))).wait()
+    assert "damaged" in str(watcher.trouble) and host.weights() is None
+    watcher.configure(None).wait()
+
+
+def test_a_graph_with_variables_is_not_batched(tmp_path):
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.assign_add(tf.Variable(0.0), tf.reduce_sum(tf.placeholder(tf.float32, [None])))
+        session.run(tf.global_variables_initializer())
+        path = tf.train.Saver().save(session, str(tmp_path / "model")) + ".meta"
+    assert Catalog(Settings(batching=Batching())).open(Source("m", 1, path, path, 0), 1).batching is None
