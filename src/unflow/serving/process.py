@@ -1,6 +1,7 @@
 """Sets up and ends a process of the server."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -12,8 +13,11 @@ from unflow import memory, plugins
 from unflow.serving import logs
 from unflow.serving.settings import Settings
 
+_M_ARENA_MAX = -8
+
 
 def prepare(settings: Settings) -> None:
+    _share_one_heap()
     logs.configure()
     # A request needs the interpreter several times, and would wait 5 ms each time while a model loads.
     sys.setswitchinterval(0.001)
@@ -23,6 +27,13 @@ def prepare(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     memory.limit_memory()  # A size in a request must not get the process killed.
     plugins.load(settings.plugins)
+
+
+def _share_one_heap() -> None:
+    """Or glibc gives each thread its own, and each keeps the room that its largest requests took."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def import_engine() -> None:

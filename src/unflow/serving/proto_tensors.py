@@ -26,7 +26,7 @@ _SINGLE_FIELDS = {dtypes.int32: "int_val", dtypes.int64: "int64_val", dtypes.str
 _QUANTIZED = (proto.DT_QINT8, proto.DT_QUINT8, proto.DT_QINT16, proto.DT_QUINT16, proto.DT_QINT32)
 # The field numbers of PredictResponse.outputs, in both protocols, and of any map's entry.
 _OUTPUTS, _KEY, _VALUE = 1, 1, 2
-_MOST_LAYOUTS = 4096
+_MOST_LAYOUTS = 1024
 
 
 class _Layout(NamedTuple):
