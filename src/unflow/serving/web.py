@@ -36,17 +36,15 @@ def unpack(decompress: Any, body: bytes, limit: int) -> bytes:
 
 
 class Request:
-    __slots__ = ("_core", "_receive", "held", "scope")
+    __slots__ = ("_core", "_headers", "_receive", "held", "scope")
 
     def __init__(self, core: Core, scope: dict[str, Any], receive: Callable[[], Awaitable[Any]]) -> None:
         self._core, self.scope, self._receive = core, scope, receive
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self.held = 0
 
     def header(self, name: bytes) -> bytes:
-        for key, value in self.scope["headers"]:
-            if key == name:
-                return value
-        return b""
+        return self._headers.get(name, b"")
 
     def check_token(self) -> None:
         if token := self._core.settings.token:
@@ -55,7 +53,7 @@ class Request:
     async def read(self, model: str, choice: int | str | None = None) -> bytes:
         """The body of a request for a model. A large one is not read if it would only be refused."""
         core, chunks = self._core, []
-        limit, declared = core.settings.max_request_bytes, self.header(b"content-length")
+        limit, declared = core.settings.max_request_bytes, self._headers.get(b"content-length", b"")
         if not 0 < len(declared) <= _SMALL_BODY_DIGITS:
             if int(declared[-_MOST_DIGITS:] or 0) > limit:  # It fits 64 bits, but for leading zeros.
                 raise TooLarge("the request", limit)
