@@ -129,7 +129,8 @@ def test_a_terabyte_is_neither_folded_nor_fatal():
 
 def test_a_dense_model_imports_nothing_heavy_and_turns_telemetry_off_first(tmp_path):
     with tf.Graph().as_default() as graph:
-        tf.matmul(v1.placeholder(tf.float32, [1, 1], "x"), np.float32([[2]]), name="y")
+        weight = tf.reduce_max(tf.exp(np.zeros([256, 256], np.float32)), keepdims=True) * 2  # It is folded.
+        tf.matmul(v1.placeholder(tf.float32, [1, 1], "x"), weight, name="y")
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     script = """
 import os, sys, unflow
