@@ -7,6 +7,8 @@ from typing import Literal
 from unflow import dtypes
 from unflow.dtypes import Array, DType
 
+DEFAULT_SIGNATURE = "serving_default"
+
 
 @dataclass(frozen=True)
 class TensorSpec:

@@ -11,11 +11,11 @@ from google.protobuf import json_format
 
 from unflow import dtypes, proto
 from unflow.client import transport
-from unflow.client.transport import DEFAULT_SIGNATURE, Transport
+from unflow.client.transport import Transport
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.serving import json_tensors, json_writing
-from unflow.signatures import Signature, TensorSpec
+from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
 
 _CODES = {
     400: "INVALID_ARGUMENT",

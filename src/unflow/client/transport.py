@@ -12,9 +12,7 @@ from google.protobuf.message import DecodeError
 from unflow import dtypes, proto
 from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
-from unflow.signatures import Signature, TensorSpec
-
-DEFAULT_SIGNATURE = "serving_default"
+from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
 
 _ERRORS = {
     "INVALID_ARGUMENT": InputError,

@@ -15,19 +15,19 @@ from numpy import float32, int32
 from unflow.kernels.jit import Float32s, Float64s, OutFloat32s, OutFloat64s, kernel, subroutine
 
 _ZERO, _ONE, _TWO, _INF, _NAN, _PI, _HALF_PI = map(float32, (0, 1, 2, np.inf, np.nan, np.pi, np.pi / 2))
-_LOG_2_HIGH, _LOG_2_LOW = float32(355 / 512), float32(math.log(2) - 355 / 512)
+LOG_2_HIGH, LOG_2_LOW = float32(355 / 512), float32(math.log(2) - 355 / 512)
 """The first has so few bits that its product with an exponent is exact."""
 _HALF_PI_HIGH = float(_HALF_PI)
 _ROOT_OF_HALF_BITS = 0x3F3504F3
 
-_EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
+EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
 """(exp(r) - 1 - r) / r^2, for |r| up to log(2) / 2."""
 _LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
 """2 atanh(s) / s in s^2, for |s| up to 0.172."""
 _ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
 _ERF_BELOW = (3.7420235e-5, 0.0011855785, 0.015207303, 0.11535024, 0.5048579, 1.0)
 """Their quotient is erf(x) / x in x^2, for |x| up to 4."""
-_ERFC = (
+ERFC = (
     0.011684644, -0.120072335, 0.42163786, -0.6605922, 0.41370696, -0.09442309, 0.22426042, 0.23890398,
     0.28282788, 0.2820659, 0.0,
 )  # fmt: skip
@@ -66,10 +66,10 @@ def _exp_parts(x: Any) -> Any:
     """`n` and `rest`, such that exp(x) is 2^n (1 + rest)."""
     x = _clamped(x, -105, 89)
     n = np.rint(x * float32(1 / math.log(2)))
-    r = x - n * _LOG_2_HIGH - n * _LOG_2_LOW
+    r = x - n * LOG_2_HIGH - n * LOG_2_LOW
     # The sum leaves n in the low bits of the mantissa.
     whole = int32(float32(n + float32(1.5 * 2**23)).view(int32) - 0x4B400000)
-    return whole, r + r * r * _polynomial(_EXP, r)
+    return whole, r + r * r * _polynomial(EXP, r)
 
 
 @subroutine
@@ -94,7 +94,7 @@ def _log(x: Any) -> Any:
     mantissa = int32(bits - (exponent << 23)).view(float32)
     s = (mantissa - _ONE) / (mantissa + _ONE)
     n = float32(int32(exponent)) - (float32(23) if subnormal else _ZERO)
-    y = s * _polynomial(_LOG, s * s) + n * _LOG_2_LOW + n * _LOG_2_HIGH
+    y = s * _polynomial(_LOG, s * s) + n * LOG_2_LOW + n * LOG_2_HIGH
     y = y if x < _INF else x
     return _NAN if x < _ZERO else -_INF if x == _ZERO else y
 
@@ -181,7 +181,7 @@ def erfc(x: Float32s, out: OutFloat32s) -> None:
         z = _clamped(abs(x[at]), 0, 10.2)
         high = int32(float32(z).view(int32) & ~0xFFF).view(float32)
         lost = high * high - z * z + (z - high) * (z + high)  # In rounding z * z, which exp would magnify.
-        tail = _polynomial(_ERFC, _TWO / (_TWO + z)) * (_ONE - lost) * _exp(-z * z)
+        tail = _polynomial(ERFC, _TWO / (_TWO + z)) * (_ONE - lost) * _exp(-z * z)
         out[at] = _TWO - tail if x[at] < _ZERO else tail
 
 

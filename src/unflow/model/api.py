@@ -26,9 +26,8 @@ from unflow.graph.signature_defs import declared, read_signatures
 from unflow.model.conversion import assemble, flatten
 from unflow.model.entry import Entry, Feed, Variant
 from unflow.model.restoring import Allocate, restore
-from unflow.signatures import Signature, TensorSpec
+from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
 
-DEFAULT_SIGNATURE = "serving_default"
 MOST_ENTRIES = 64
 """How many combinations of feeds and fetches stay compiled. The oldest makes room."""
 

@@ -18,7 +18,7 @@ from unflow.serving import config_files, metrics
 from unflow.serving.logs import log
 from unflow.serving.packed_strings import PackedInputs, PackedSignature, is_worthwhile
 from unflow.serving.settings import Settings
-from unflow.signatures import Signature
+from unflow.signatures import DEFAULT_SIGNATURE, Signature
 
 if TYPE_CHECKING:
     from unflow.model import Model
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 Tensors: TypeAlias = dict[str, Array]
 Predict: TypeAlias = Callable[[Mapping[str, Array], str, Sequence[str] | None], dict[str, Any]]
 
-DEFAULT_SIGNATURE = "serving_default"
 _REHEARSAL_SECONDS = 0.2
 _MAX_REHEARSAL_VALUES = 1 << 24
 _MAX_SAMPLE_VALUES = 200

@@ -21,12 +21,12 @@ from unflow.errors import Error, InputError, Origin, UnsupportedError
 from unflow.formats.files import StrPath
 from unflow.formats.replacing import check_free, draft_of, durably
 from unflow.graph.nodes import Port, parse_port
-from unflow.model.api import DEFAULT_SIGNATURE, Model, load
+from unflow.model.api import Model, load
 from unflow.model.entry import Entry
 from unflow.model.likely import likely_signature
 from unflow.ops.refusals import listed, refusal
 from unflow.proto import onnx
-from unflow.signatures import TensorSpec
+from unflow.signatures import DEFAULT_SIGNATURE, TensorSpec
 from unflow.text import in_bytes, shown, table
 from unflow.tools.export_program import Program, Sizes
 

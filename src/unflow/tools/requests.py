@@ -25,12 +25,11 @@ from unflow.formats.records import is_header
 from unflow.formats.weights import read_checkpoint
 from unflow.graph.nodes import parse_port
 from unflow.model import Model
-from unflow.model.api import DEFAULT_SIGNATURE
 from unflow.model.conversion import convert, flatten
 from unflow.model.entry import Entry
 from unflow.model.likely import likely_signature
 from unflow.serving import json_tensors
-from unflow.signatures import Signature
+from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.tools.made_up import make_up
 
 Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]

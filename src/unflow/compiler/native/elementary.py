@@ -10,7 +10,7 @@ import numpy as np
 
 from unflow.compiler.native.ir import FLOAT, INT32, Code, Number, Value
 from unflow.core.prims.fused import GELU_CUBIC
-from unflow.kernels.elementary import _ERFC, _EXP, _LOG_2_HIGH, _LOG_2_LOW
+from unflow.kernels.elementary import ERFC, EXP, LOG_2_HIGH, LOG_2_LOW
 
 Formula = Callable[[Code, Value], Value]
 
@@ -38,10 +38,10 @@ def _polynomial(code: Code, coefficients: Sequence[float], x: Value) -> Number:
 def _exp_parts(code: Code, x: Value) -> tuple[Value, Value]:
     """`n` and `rest`, such that exp(x) is 2^n (1 + rest)."""
     shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
-    for part in (_LOG_2_HIGH, _LOG_2_LOW):
+    for part in (LOG_2_HIGH, LOG_2_LOW):
         x = code.intrinsic("fmuladd", shifted - _ROUNDER, -float(part), x)
     n = code.change("bitcast", shifted, INT32) - int(np.float32(_ROUNDER).view(np.int32))
-    return n, code.intrinsic("fmuladd", x * x, _polynomial(code, _EXP, x), x)
+    return n, code.intrinsic("fmuladd", x * x, _polynomial(code, EXP, x), x)
 
 
 def _power_of_two(code: Code, n: Value) -> Value:
@@ -80,7 +80,7 @@ def elu(code: Code, x: Value) -> Value:
 @_compiled_once
 def gelu(code: Code, x: Value) -> Value:
     z = code.intrinsic("fabs", x * math.sqrt(0.5))
-    tail = _polynomial(code, _ERFC, 2.0 / (z + 2.0)) * _exp(code, -z * z) * 0.5
+    tail = _polynomial(code, ERFC, 2.0 / (z + 2.0)) * _exp(code, -z * z) * 0.5
     return x * code.select(x < 0, tail, 1.0 - tail)
 
 

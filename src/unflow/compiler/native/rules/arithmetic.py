@@ -93,6 +93,7 @@ _elementwise(p.logical_or, p.BOOLS, lambda m, x, y: x | y)
 _elementwise(p.logical_not, p.BOOLS, lambda m, x: ~x)
 _elementwise(masked, p.INTEGERS, lambda m, x, y: x & y)
 _elementwise(p.where, p.BOOLS, lambda m, condition, x, y: m.select(m.value(condition), x, y))
+_GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
 _ON_EXP: dict[Any, Callable[..., Value]] = {
     p.exp: elementary.exp,
     p.tanh: elementary.tanh,
@@ -101,7 +102,6 @@ _ON_EXP: dict[Any, Callable[..., Value]] = {
     fused.swish: lambda m, x: x * elementary.sigmoid(m, x),
     fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
-_GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
 _IN_C = {p.log: "logf", p.sin: "sinf", p.cos: "cosf", p.erf: "erff", p.erfc: "erfcf", p.power: "powf"}
 for _primitive, _formula in _ON_EXP.items():
     _elementwise(_primitive, p.FLOAT32, _formula, cost=4, work=_EXP_WORK)
