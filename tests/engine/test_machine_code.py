@@ -2,6 +2,7 @@
 
 import gc
 import math
+import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -228,3 +229,15 @@ def test_by_default_it_serves_string_models_and_spares_small_dense_ones():
         call = as_model(build, (dtype, [None]), mode="default")
         call(x)
         assert {isinstance(step, Compiled) for step in steps_of(call)} == {wanted}
+
+
+def test_a_process_that_ends_with_machine_code_alive_prints_nothing():
+    script = """
+import sys, unflow
+from unflow import example
+sys.kept = unflow.load(example.PATH)  # Freed after the other modules.
+sys.kept.compile()
+print("machine code" in sys.kept.plan())
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == ("True\n", "")

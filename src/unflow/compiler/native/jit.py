@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 from unflow.compiler.native.ir import Code
@@ -25,19 +26,24 @@ class Library:
         llvm = _llvm()
         bodies = [function.text() for function in functions]
         declarations = sorted({line for function in functions for line in function.declarations})
-        self._context = llvm.create_context()
-        module = llvm.parse_assembly("\n".join(declarations + bodies), self._context)
+        owned = [llvm.create_context()]
+        # At exit, LLVM's bindings may be gone already.
+        weakref.finalize(self, _close_in_reverse, owned).atexit = False
+        module = llvm.parse_assembly("\n".join(declarations + bodies), owned[0])
+        owned.append(module)
         module.verify()  # On a faulty module, the code generator would end the process.
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1, jit=True
         )
         self._engine = llvm.create_mcjit_compiler(module, machine)
+        owned[-1] = self._engine  # It has taken the module.
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
 
-    def __del__(self) -> None:
-        for name in ("_engine", "_context"):  # The engine's module needs its context to the last.
-            if hasattr(self, name):
-                getattr(self, name).close()
+
+def _close_in_reverse(owned: list[Any]) -> None:
+    """A module needs its context to the last."""
+    for each in reversed(owned):
+        each.close()
