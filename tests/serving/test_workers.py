@@ -93,11 +93,18 @@ def megabytes(pids):
 
 def test_embeddings_are_in_memory_once(server):
     pids = {server.process.pid, *server.workers()}
-    before = megabytes(pids)
-    assert server.reload(models.config(table=models.table())).status.error_code == 0
     ids = np.arange(0, models.TABLE_ROWS, 16, dtype=np.int32)  # One in every page.
-    assert on_each_worker(server, lambda: server.eas("table", {"ids": ids})) == [{"y": ids.tolist()}] * 2
-    assert megabytes(pids) - before < 1.5 * 128
+
+    def use_table():
+        assert server.reload(models.config(table=models.table())).status.error_code == 0
+        assert on_each_worker(server, lambda: server.eas("table", {"ids": ids})) == [{"y": ids.tolist()}] * 2
+        return megabytes(pids)
+
+    loaded = use_table()
+    server.reload(models.config())
+    until(lambda: megabytes(pids) < loaded - 100)
+    before = megabytes(pids)  # With the libraries that its kernels brought.
+    assert use_table() - before < 1.5 * 128
 
 
 def test_no_worker_has_a_copy_of_large_dense_weights(server):
