@@ -15,6 +15,8 @@ from oracle import MODES, assert_same, check, floats, load_graph, strings
 
 import unflow
 from unflow.compiler import runtime
+from unflow.compiler.native import function
+from unflow.compiler.native.jit import Library
 from unflow.compiler.native.placement import Compiled
 
 v1 = tf.compat.v1
@@ -57,19 +59,21 @@ def embedded(words):
 
 
 @pytest.mark.parametrize(
-    ("function", "exact"),
+    ("build", "exact"),
     [
         (tf.exp, np.exp),
         (tf.tanh, np.tanh),
+        (tf.math.log, np.log),
+        (tf.math.erf, np.vectorize(math.erf)),
         (tf.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
         (tf.nn.elu, lambda x: np.where(x < 0, np.expm1(x), x)),
         (tf.nn.softplus, lambda x: np.logaddexp(x, 0)),
     ],
 )
-def test_functions_are_within_four_units_in_the_last_place(alone, function, exact):
+def test_functions_are_within_four_units_in_the_last_place(alone, build, exact):
     sizes = np.concatenate([np.geomspace(1e-30, 200, 4000), np.linspace(0, 110, 4001), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
-    [got] = as_model(function, (tf.float32, [None]))(x)
+    [got] = as_model(build, (tf.float32, [None]))(x)
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(got, want, rtol=4 * 2.0**-23, atol=np.finfo(np.float32).tiny)
@@ -241,3 +245,31 @@ print("machine code" in sys.kept.plan())
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (ended.stdout, ended.stderr) == ("True\n", "")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: tf.clip_by_value(x, -1, 1),
+        lambda x: (tf.sign(x), tf.nn.relu(x) * 2),
+        lambda x: tf.quantization.fake_quant_with_min_max_args(x),
+        lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[-1.0, 0.0, 0.5]),
+    ],
+)
+def test_a_few_host_steps_become_machine_code_for_large_inputs_alone(build, monkeypatch):
+    libraries = []
+    monkeypatch.setattr(function, "Library", lambda *codes: libraries.append(codes) or Library(*codes))
+    call = as_model(build, (tf.float32, [None, 7]), mode="default")
+    for rows, compiled in ((3, 0), (40_000, 1), (0, 1), (50_000, 1)):
+        x = floats(rows, 7)
+        for got, want in zip(call(x), tf.nest.flatten(build(tf.constant(x))), strict=True):
+            assert_same(got, want.numpy())
+        assert len(libraries) == compiled
+
+
+def test_large_inputs_that_do_not_fit_name_their_node():
+    specs = [(tf.float32, [None])] * 2
+    call = as_model(lambda x, y: tf.nn.relu(tf.add(x, y, name="sum")), *specs, mode="default")
+    with pytest.raises(unflow.Error) as caught:
+        call(floats(300_000), floats(300_001))
+    assert caught.value.node == "sum"

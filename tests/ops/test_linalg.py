@@ -93,7 +93,9 @@ def test_singular_matrices_raise_or_give_nan(matrix):
     x = np.float64([matrix, np.eye(2)])
     for op in (tf.linalg.inv, tf.linalg.lu, lambda x: tf.linalg.solve(x, x)):
         check(op, x, fails=True)
-    check(lambda x: [tf.linalg.cholesky(x), tf.linalg.slogdet(x), tf.linalg.svd(x, compute_uv=False)], x)
+    check(lambda x: [tf.linalg.slogdet(x), tf.linalg.svd(x, compute_uv=False)], x)
+    # After a failure, TensorFlow leaves old memory above the diagonal.
+    check(lambda x: tf.linalg.band_part(tf.linalg.cholesky(x), -1, 0), x)
 
 
 @given(batches, sizes, sizes, st.sampled_from([np.float64, np.complex128]), seeds, st.booleans())

@@ -16,6 +16,10 @@ def test_sorted_segments_reduce_and_fill_their_gaps(rng):
     check(lambda *x: [raw(f"Segment{how}", *x) for how in ("Sum", "Mean", "Prod", "Min", "Max")], data, ids)
 
 
+def test_long_segments_of_scalars_are_summed_with_their_gaps():
+    check(tf.math.segment_sum, np.linspace(-1, 3, 900, dtype=f32), np.repeat(i32([1, 2, 5]), 300))
+
+
 @given(generators)
 def test_unsorted_segments_drop_negative_ids(rng):
     data = dense(rng, sizes(rng, rng.integers(1, 4)), pick(rng, REALS), special=True)

@@ -57,10 +57,18 @@ def partition(block: Block, exported: set[Staged], *, lower_all: bool = False) -
     steps: list[Apply | Region] = []
     for is_lowered, applies in alternate(block.applies, lowered):
         worthwhile = (
-            lower_all or len(applies) >= SMALLEST_LIGHT_REGION or any(a.primitive.heavy for a in applies)
+            lower_all
+            or len(applies) >= SMALLEST_LIGHT_REGION
+            or any(_repays_a_call(apply, block) for apply in applies)
         )
         steps += [region_of(applies, users, exported)] if is_lowered and worthwhile else applies
     return steps
+
+
+def _repays_a_call(apply: Apply, block: Block) -> bool:
+    if apply.primitive is p.transpose_p:  # NumPy's is a view, until a result has to be copied.
+        return block.parent is None and any(x is apply.outputs[0] for x in block.results)
+    return apply.primitive.heavy or apply.primitive is p.softmax
 
 
 def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, list[Apply]]]:

@@ -18,7 +18,8 @@ import numpy as np
 from unflow import deadlines
 from unflow.compiler import runtime
 from unflow.compiler.native import placement
-from unflow.compiler.native.function import compile_region
+from unflow.compiler.native.function import Deferred, compile_or_none, compile_region
+from unflow.compiler.native.streams import Stream
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.compiler.steps import Steps, steps_of
@@ -78,10 +79,13 @@ class Plan:
         self.steps, self._origins, self._namespace = writer.steps, writer.origins, writer.namespace
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
         self.run: Callable[..., tuple[Any, ...]] = self._namespace[name]
-        if not all(isinstance(step, Region) for step in self.steps[block]):
+        regions = [
+            step for step in self.steps[block] if isinstance(step, Region) and type(step) is not Stream
+        ]
+        if len(regions) < len(self.steps[block]):
             self.run = np.errstate(all="ignore")(self.run)
         self._reserves = writer.reserves
-        made = {x for step in self.steps[block] if isinstance(step, Region) for x in step.outputs}
+        made = {x for region in regions for x in region.outputs}
         new = {x for x in block.results if type(x) is Staged and x in made}
         self.gives_new_arrays = len(new) == len(block.results)
         """Whether no result can share memory with an input, a constant or another result."""
@@ -125,6 +129,7 @@ class _Writer:
         steps: Steps,
     ) -> None:
         self.options, self.shared, self.probe, self.steps = options, shared, probe, steps
+        self.compile_region = compile_region if options.strict else compile_or_none
         self.reserves: list[runtime.Reserve] = []
         self.heavy_count = 0
         self.lines: list[str] = []
@@ -189,7 +194,9 @@ class _Body:
         last_use = {value: index for index, values in enumerate(inputs) for value in values}
         last_use |= dict.fromkeys(exported, len(steps))
         for index, step in enumerate(steps):
-            if isinstance(step, placement.Compiled):
+            if isinstance(step, Stream):
+                self._stream(step, depth)
+            elif isinstance(step, placement.Compiled):
                 self._machine_code(step, depth)
             elif isinstance(step, Region):
                 self._region(step, depth)
@@ -243,13 +250,8 @@ class _Body:
         writer, arguments, marks = self.writer, self.listed(region.inputs), None
         if writer.probe and (marks := writer.probe.marks(region)) is None:
             return (self._region if writer.probe.lowers(region) else self._on_host)(region, depth)
-        try:
-            most_work = placement.most_work(region, writer.options.threads) if region.lowers else None
-            function = compile_region(region, most_work, marks)
-        except Exception:
-            if writer.options.strict:
-                raise
-            log.debug("some steps cannot be machine code", exc_info=True)
+        most_work = placement.most_work(region, writer.options.threads) if region.lowers else None
+        if (function := writer.compile_region(region, most_work, marks)) is None:
             return (self._region if region.lowers else self._on_host)(region, depth)
         otherwise: Callable[..., Any] = functools.partial(runtime.replay, region)
         if region.lowers:
@@ -260,6 +262,19 @@ class _Body:
         self.line(depth, f"({self._targets(region.outputs)}) = {call} if results is None else results")
         self.line(depth, "del results")
         return self._report(region, region.inputs, depth)
+
+    def _stream(self, stream: Stream, depth: int) -> None:
+        writer, arguments, marks = self.writer, self.listed(stream.inputs), None
+        if writer.probe and (marks := writer.probe.marks(stream)) is None:
+            return self._on_host(stream, depth)
+        size = " + ".join(f"{self.name(x)}.size" for x in stream.inputs)
+        self.line(depth, f"if {size} < {stream.least_input:d}:")
+        self._on_host(stream, depth + 1)
+        self.line(depth, "else:")
+        deferred = Deferred(stream, functools.partial(writer.compile_region, stream, None, marks))
+        self._start_clock(depth + 1)
+        self.line(depth + 1, f"({self.listed(stream.outputs)}) = {writer.constant(deferred)}({arguments})")
+        return self._report(stream, stream.inputs, depth + 1)
 
     def _on_host(self, region: Region, depth: int) -> None:
         for apply in region.applies:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from unflow.compiler.native import placement
+from unflow.compiler.native.streams import gather_streams
 from unflow.compiler.partition import Region, partition
 from unflow.core import prims as p
 from unflow.core.values import Apply, Block, Staged
@@ -20,7 +21,9 @@ def steps_of(block: Block, *, lower_all: bool, machine_code: bool | None) -> Ste
     if machine_code is False or not placement.is_available():
         return steps
     placed: Steps = {each: placement.place(each, steps[each], used) for each, used in exports.items()}
-    return placed if machine_code or placement.pays(placed) else steps
+    if machine_code or placement.pays(placed):
+        return placed
+    return steps | {block: gather_streams(block, steps[block], exports[block])}
 
 
 def _exports(block: Block, used_later: Iterable[Staged] = ()) -> dict[Block, set[Staged]]:

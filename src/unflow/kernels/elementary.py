@@ -18,14 +18,14 @@ _ZERO, _ONE, _TWO, _INF, _NAN, _PI, _HALF_PI = map(float32, (0, 1, 2, np.inf, np
 LOG_2_HIGH, LOG_2_LOW = float32(355 / 512), float32(math.log(2) - 355 / 512)
 """The first has so few bits that its product with an exponent is exact."""
 _HALF_PI_HIGH = float(_HALF_PI)
-_ROOT_OF_HALF_BITS = 0x3F3504F3
+ROOT_OF_HALF_BITS = 0x3F3504F3
 
 EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
 """(exp(r) - 1 - r) / r^2, for |r| up to log(2) / 2."""
-_LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
+LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
 """2 atanh(s) / s in s^2, for |s| up to 0.172."""
-_ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
-_ERF_BELOW = (3.7420235e-5, 0.0011855785, 0.015207303, 0.11535024, 0.5048579, 1.0)
+ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
+ERF_BELOW = (3.7420235e-5, 0.0011855785, 0.015207303, 0.11535024, 0.5048579, 1.0)
 """Their quotient is erf(x) / x in x^2, for |x| up to 4."""
 ERFC = (
     0.011684644, -0.120072335, 0.42163786, -0.6605922, 0.41370696, -0.09442309, 0.22426042, 0.23890398,
@@ -90,11 +90,11 @@ def _expm1(x: Any) -> Any:
 def _log(x: Any) -> Any:
     subnormal = x < float32(2.0**-126)
     bits = float32(x * float32(2**23) if subnormal else x).view(int32)
-    exponent = int32(bits - _ROOT_OF_HALF_BITS) >> 23
+    exponent = int32(bits - ROOT_OF_HALF_BITS) >> 23
     mantissa = int32(bits - (exponent << 23)).view(float32)
     s = (mantissa - _ONE) / (mantissa + _ONE)
     n = float32(int32(exponent)) - (float32(23) if subnormal else _ZERO)
-    y = s * _polynomial(_LOG, s * s) + n * LOG_2_LOW + n * LOG_2_HIGH
+    y = s * _polynomial(LOG, s * s) + n * LOG_2_LOW + n * LOG_2_HIGH
     y = y if x < _INF else x
     return _NAN if x < _ZERO else -_INF if x == _ZERO else y
 
@@ -171,7 +171,7 @@ def elu(x: Float32s, out: OutFloat32s) -> None:
 def erf(x: Float32s, out: OutFloat32s) -> None:
     for at in range(len(out)):
         z = _clamped(x[at], -4, 4)
-        y = _clamped(z * _polynomial(_ERF_ABOVE, z * z) / _polynomial(_ERF_BELOW, z * z), -1, 1)
+        y = _clamped(z * _polynomial(ERF_ABOVE, z * z) / _polynomial(ERF_BELOW, z * z), -1, 1)
         out[at] = math.copysign(_ONE, z) if abs(z) == float32(4) else y
 
 

@@ -21,6 +21,8 @@ from unflow.ops.grouping import (
 from unflow.ops.registry import op
 
 _STEPS = {"sum": "add", "mean": "add", "prod": "mul", "min": "min", "max": "max"}
+_RUN_STEPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+_LONG_SEGMENT = 16
 
 
 def _extreme(dtype: DType, combiner: str, *, finite: bool) -> Array:
@@ -65,9 +67,10 @@ def segment_reduce(data: Array, ids: Array, *, combiner: str) -> Array:
     if ids.ndim != 1 or data.shape[:1] != ids.shape:
         raise Error(f"segment ids of shape {list(ids.shape)} do not fit data of shape {list(data.shape)}")
     count = _sorted_count(ids)
-    if data.ndim == 1 and combiner in ("min", "max") and len(ids):  # Each run is one vectorised call.
+    is_long_sum = combiner == "sum" and data.dtype in p.FLOATS and len(ids) > _LONG_SEGMENT * count
+    if data.ndim == 1 and len(ids) and (combiner in ("min", "max") or is_long_sum):
         out, starts = np.zeros(count, data.dtype), np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]])
-        out[ids[starts]] = (np.minimum if combiner == "min" else np.maximum).reduceat(data, starts)
+        out[ids[starts]] = _RUN_STEPS[combiner].reduceat(data, starts)  # Each run is one vectorised call.
         return out
     out = _reduce(data, ids, count, combiner)
     if combiner == "mean":

@@ -10,7 +10,16 @@ import numpy as np
 
 from unflow.compiler.native.ir import FLOAT, INT32, Code, Number, Value
 from unflow.core.prims.fused import GELU_CUBIC
-from unflow.kernels.elementary import ERFC, EXP, LOG_2_HIGH, LOG_2_LOW
+from unflow.kernels.elementary import (
+    ERF_ABOVE,
+    ERF_BELOW,
+    ERFC,
+    EXP,
+    LOG,
+    LOG_2_HIGH,
+    LOG_2_LOW,
+    ROOT_OF_HALF_BITS,
+)
 
 Formula = Callable[[Code, Value], Value]
 
@@ -64,7 +73,27 @@ def _tanh(code: Code, x: Value) -> Value:
     return code.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
-exp, tanh = _compiled_once(_exp), _compiled_once(_tanh)
+def _log(code: Code, x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = code.change("bitcast", code.select(subnormal, x * 2.0**23, x), INT32)
+    exponent = (bits - ROOT_OF_HALF_BITS) >> 23
+    mantissa = code.change("bitcast", bits - (exponent << 23), FLOAT)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    n = code.change("sitofp", code.select(subnormal, exponent - 23, exponent), FLOAT)
+    y = s * _polynomial(code, LOG, s * s) + n * float(LOG_2_LOW) + n * float(LOG_2_HIGH)
+    y = code.select(code.equal(x, 0), -math.inf, code.select(x < math.inf, y, x))
+    return code.select(x < 0, math.nan, y)
+
+
+exp, tanh, log = _compiled_once(_exp), _compiled_once(_tanh), _compiled_once(_log)
+
+
+@_compiled_once
+def erf(code: Code, x: Value) -> Value:
+    z = clipped(code, x, -4.0, 4.0)
+    y = z * _polynomial(code, ERF_ABOVE, z * z) / _polynomial(code, ERF_BELOW, z * z)
+    is_far = code.equal(code.intrinsic("fabs", z), 4.0)
+    return code.select(is_far, code.intrinsic("copysign", 1.0, z), clipped(code, y, -1.0, 1.0))
 
 
 @_compiled_once
@@ -95,4 +124,7 @@ def from_c(code: Code, name: str, *operands: Value) -> Value:
 
 @_compiled_once
 def softplus(code: Code, x: Value) -> Value:
-    return relu(code, x) + from_c(code, "log1pf", _exp(code, -code.intrinsic("fabs", x)))
+    small = _exp(code, -code.intrinsic("fabs", x))
+    rounded = small + 1.0
+    log1p = code.select(code.equal(rounded, 1.0), small, _log(code, rounded) * (small / (rounded - 1.0)))
+    return relu(code, x) + log1p

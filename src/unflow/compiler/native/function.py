@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from unflow.compiler import runtime
 from unflow.compiler.native import boundary
 from unflow.compiler.native.grids import Buffer, Grid
 from unflow.compiler.native.ir import Number, Value
@@ -34,6 +38,29 @@ def compile_region(
     _Translation(m, region, most_work).write(marks)
     library = Library(m, *m.subroutines.values())
     return boundary.as_builtin(library.address(m.name), (library, m.kept, region))
+
+
+def compile_or_none(
+    region: Region, most_work: int | None = None, marks: Array | None = None
+) -> Callable[..., Any] | None:
+    try:
+        return compile_region(region, most_work, marks)
+    except Exception:
+        logging.getLogger("unflow").debug("some steps cannot be machine code", exc_info=True)
+        return None
+
+
+class Deferred:
+    """Runs a region as machine code, which its first call compiles."""
+
+    def __init__(self, region: Region, compile: Callable[[], Callable[..., Any] | None]) -> None:
+        self._region, self._lock, self._compile = region, threading.Lock(), functools.cache(compile)
+
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        with self._lock:
+            function = self._compile()
+        results = function(*arguments) if function else None
+        return runtime.replay(self._region, *arguments) if results is None else results
 
 
 def _touches_objects(apply: Apply) -> bool:

@@ -94,22 +94,24 @@ _elementwise(p.logical_not, p.BOOLS, lambda m, x: ~x)
 _elementwise(masked, p.INTEGERS, lambda m, x, y: x & y)
 _elementwise(p.where, p.BOOLS, lambda m, condition, x, y: m.select(m.value(condition), x, y))
 _GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
-_ON_EXP: dict[Any, Callable[..., Value]] = {
+_ON_VECTORS: dict[Any, Callable[..., Value]] = {
     p.exp: elementary.exp,
+    p.log: elementary.log,
+    p.erf: elementary.erf,
+    p.softplus: elementary.softplus,
     p.tanh: elementary.tanh,
     p.sigmoid: elementary.sigmoid,
     p.elu: elementary.elu,
     fused.swish: lambda m, x: x * elementary.sigmoid(m, x),
     fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
-_IN_C = {p.log: "logf", p.sin: "sinf", p.cos: "cosf", p.erf: "erff", p.erfc: "erfcf", p.power: "powf"}
-for _primitive, _formula in _ON_EXP.items():
+_IN_C = {p.sin: "sinf", p.cos: "cosf", p.erfc: "erfcf", p.power: "powf"}
+for _primitive, _formula in _ON_VECTORS.items():
     _elementwise(_primitive, p.FLOAT32, _formula, cost=4, work=_EXP_WORK)
 for _primitive, _name in _IN_C.items():
     _elementwise(
         _primitive, p.FLOAT32, lambda m, *x, name=_name: from_c(m, name, *x), cost=8, work=_C_CALL_WORK
     )
-_elementwise(p.softplus, p.FLOAT32, elementary.softplus, cost=8, work=_C_CALL_WORK)
 
 
 def converted(m: Machine, x: Value, kind: str) -> Value:

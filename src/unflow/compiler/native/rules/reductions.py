@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unflow.compiler.native import ir
-from unflow.compiler.native.elementary import exp, from_c
+from unflow.compiler.native.elementary import exp
+from unflow.compiler.native.elementary import log as logarithm
 from unflow.compiler.native.grids import KINDS, Grid, Index, inner_axis, items
 from unflow.compiler.native.ir import Number, Value
 from unflow.compiler.native.machine import LANES, Machine
@@ -109,7 +110,7 @@ def softmax(m: Machine, x: Grid, *, log: bool) -> Grid:
     total = of_rows(m, reduce_sum, weights)
     if log:
         return m.map(
-            lambda a, b: a - b, float32, shifted, m.map(lambda a: from_c(m, "logf", a), float32, total)
+            lambda a, b: a - b, float32, shifted, m.map(functools.partial(logarithm, m), float32, total)
         )
     return m.map(lambda a, b: a / b, float32, weights, total)
 

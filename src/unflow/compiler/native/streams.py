@@ -1,0 +1,80 @@
+"""Host steps that become machine code only for large inputs, on which NumPy makes a pass for each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from unflow.compiler.native.placement import Compiled
+from unflow.compiler.native.rules import has_rule
+from unflow.compiler.partition import Region, region_of, users_in
+from unflow.core import prims as p
+from unflow.core.values import Apply, Block, Staged
+from unflow.dtypes import float32
+from unflow.ops.math import Bucketize
+
+LARGE = 2**18
+"""From this many elements on, one loop repays the memory that LLVM takes."""
+_SLOW_IN_NUMPY = {p.relu, p.leaky_relu, p.clip, p.sign, p.where, p.cumsum, Bucketize}
+_PASSES = {
+    *(p.add, p.subtract, p.multiply, p.divide, p.maximum, p.minimum, p.negative, p.absolute, p.sqrt),
+    *(p.floor, p.ceil, p.rint, p.cast, p.is_nan, p.is_inf, p.equal, p.not_equal, p.less, p.less_equal),
+    *(p.logical_and, p.logical_or, p.logical_not, *_SLOW_IN_NUMPY),
+}
+_FREE = {p.regroup_p, p.broadcast_p, p.sizes, p.iota}
+
+
+class Stream(Compiled):
+    @property
+    def place(self) -> str:
+        return "host or, for large inputs, machine code"
+
+    @property
+    def least_input(self) -> int:
+        """So many elements in all its inputs make it large. A one-hot code has many more than its input."""
+        made = max(_known_size(x) for apply in self.applies for x in apply.outputs)
+        return LARGE // max(made // max(1, sum(map(_known_size, self.inputs))), 1)
+
+
+def _known_size(x: Staged) -> int:
+    return math.prod(size for size in x.shape if type(size) is int)
+
+
+def gather_streams(
+    block: Block, steps: Sequence[Apply | Region], exported: set[Staged]
+) -> list[Apply | Region]:
+    users = users_in(block)
+    gathered: list[Apply | Region] = []
+    run: list[Apply] = []
+
+    def close() -> None:
+        stream = Stream(*region_of(run.copy(), users, exported))
+        gathered.extend([stream] if _gains(stream) else run)
+        run.clear()
+
+    for step in steps:
+        if isinstance(step, Apply) and _streams(step):
+            run.append(step)
+        else:
+            close()
+            gathered.append(step)
+    close()
+    return gathered
+
+
+def _streams(apply: Apply) -> bool:
+    known = apply.primitive in _PASSES or apply.primitive in _FREE
+    return known and has_rule(apply) and not any(x.dtype.hasobject for x in apply.outputs)
+
+
+def _gains(stream: Stream) -> bool:
+    """Machine code has vectors for float32 alone, and copies what NumPy would hand on as a view."""
+    passes = [apply.primitive for apply in stream.applies if apply.primitive in _PASSES]
+    values = [*stream.inputs, *(x for apply in stream.applies for x in apply.outputs)]
+    return (
+        (len(passes) > 1 or not _SLOW_IN_NUMPY.isdisjoint(passes))
+        and any(_known_size(x) >= LARGE or not all(type(size) is int for size in x.shape) for x in values)
+        and all(x.dtype == float32 or x.producer.primitive is Bucketize for x in stream.outputs)  # type: ignore[union-attr]
+        and all(x.producer.primitive is not p.broadcast_p for x in stream.outputs)  # type: ignore[union-attr]
+        and bool(stream.inputs)
+    )
