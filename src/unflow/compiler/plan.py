@@ -20,6 +20,7 @@ from unflow.compiler import runtime
 from unflow.compiler.native import placement
 from unflow.compiler.native.function import Deferred, compile_or_none, compile_region
 from unflow.compiler.native.streams import Stream
+from unflow.compiler.parallelism import least_batch
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.compiler.steps import Steps, steps_of
@@ -282,8 +283,16 @@ class _Body:
 
     def _region(self, region: Region, depth: int) -> None:
         constant, options = self.writer.constant, self.writer.options
+        open_session = self.writer.probe.session if self.writer.probe else runtime.Session
+        if options.threads > 1 and least_batch(region):
+            reserve = runtime.Reserve(region, self._threads(region), self.writer.shared, open_session)
+            self.writer.reserves.append(reserve)
+            call = f"{constant(reserve)}({self.listed(region.inputs)})"
+            self._start_clock(depth)
+            self.line(depth, f"({self._targets(region.outputs)}) = {call}")
+            self._report(region, region.inputs, depth)
+            return
         try:
-            open_session = self.writer.probe.session if self.writer.probe else runtime.Session
             session = open_session(region, self._threads(region), self.writer.shared)
         except Exception:
             if options.strict:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unflow.compiler.finiteness import Finiteness
+from unflow.compiler.parallelism import least_batch
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.core.onnx_builder import Builder, Node
@@ -59,6 +60,9 @@ class Threads(NamedTuple):
     """Whether no other region of the plan has threads. If one has, idle ones must not spin on its cores."""
 
 
+_ONE_THREAD = Threads(1, alone=True)
+
+
 class Session:
     """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first.
 
@@ -84,7 +88,7 @@ class Session:
         model, constants = g.model(region.inputs, self.output_names)
         used = {info.name for info in model.graph.input}
         self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
-        threads = threads if region.is_heavy else Threads(1, alone=True)
+        threads = threads if region.is_heavy else _ONE_THREAD
         for node in model.graph.node if profile else ():
             node.name = node.output[0]
         message = model.SerializeToString()
@@ -100,31 +104,44 @@ class Session:
 
 
 class Reserve:
-    """Runs a region for the calls that machine code leaves to it. The first one opens its session."""
+    """Runs a region whose session is opened by the first call that needs it.
 
-    def __init__(self, region: Region, threads: Threads, shared: Shared) -> None:
-        self._region, self._lock = region, threading.Lock()
-        self._open = functools.cache(functools.partial(_session_or_none, region, threads, shared))
+    It serves the calls that machine code declines, and regions whose threads depend on the batch.
+    """
 
-    def open(self) -> Session | None:
+    def __init__(
+        self,
+        region: Region,
+        threads: Threads,
+        shared: Shared,
+        open_session: Callable[[Region, Threads, Shared], Session] = Session,
+    ) -> None:
+        @functools.cache
+        def session_or_none(threaded: bool) -> Session | None:
+            try:
+                return open_session(region, threads if threaded else _ONE_THREAD, shared)
+            except Exception:
+                logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
+                return None
+
+        self._region, self._lock, self._session = region, threading.Lock(), session_or_none
+        self._least = least_batch(region) if threads.number > 1 else None
+
+    def open(self) -> None:
         with self._lock:
-            return self._open()
+            self._session(True)
+            self._session(self._least is None)
 
     def __call__(self, *arguments: Array) -> Sequence[Array]:
-        if session := self.open():
+        least = self._least
+        with self._lock:
+            session = self._session(not least or arguments[least.position].shape[least.axis] >= least.rows)
+        if session:
             values = dict(zip(self._region.inputs, arguments))
             feeds = {name: values[value] for name, value in session.feeds.items()}
             with contextlib.suppress(Exception):
                 return session.run(session.output_names, feeds, None)[: len(self._region.outputs)]
         return replay(self._region, *arguments)
-
-
-def _session_or_none(region: Region, threads: Threads, shared: Shared) -> Session | None:
-    try:
-        return Session(region, threads, shared)
-    except Exception:
-        logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
-        return None
 
 
 class _Loaded:

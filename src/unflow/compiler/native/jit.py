@@ -19,6 +19,11 @@ def _llvm() -> Any:
     return binding
 
 
+def register_lanes() -> int:
+    """The floats that this processor multiplies at once."""
+    return 16 if _llvm().get_host_cpu_features().get("avx512f") else 8
+
+
 class Library:
     """The code lives as long as this does."""
 

@@ -51,7 +51,11 @@ def is_available() -> bool:
 
 def most_work(region: Region, threads: int) -> int:
     """Beyond so many multiplications, ONNX Runtime is quicker."""
-    return _WORK_A_STEP * (_STEPS_A_CALL + len(region.applies)) * (_ONE_THREAD_FACTOR if threads == 1 else 1)
+    return _overhead(region) * max(_ONE_THREAD_FACTOR // threads, 1)
+
+
+def _overhead(region: Region) -> int:
+    return _WORK_A_STEP * (_STEPS_A_CALL + len(region.applies))
 
 
 def pays(steps: dict[Block, Sequence[Apply | Region]]) -> bool:
@@ -86,7 +90,7 @@ def _fits(region: Region) -> bool:
     heavy = [apply for apply in region.applies if apply.primitive.heavy]
     weights = sum({id(x): x.size for apply in heavy for x in apply.operands if not is_staged(x)}.values())
     is_small = len(region.applies) <= _LONGEST_RUN and weights <= _MOST_WEIGHTS
-    return is_small and all(map(has_rule, region.applies)) and _usual_work(region) <= most_work(region, 2)
+    return is_small and all(map(has_rule, region.applies)) and _usual_work(region) <= _overhead(region)
 
 
 def _usual_work(region: Region) -> int:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from unflow.compiler.native.grids import Buffer, Grid, Index, flat, is_one
 from unflow.compiler.native.ir import FLOAT, Code, Number, Value
-from unflow.compiler.native.jit import Library
-from unflow.compiler.native.machine import LANES, Machine
+from unflow.compiler.native.jit import Library, register_lanes
+from unflow.compiler.native.machine import Machine
 from unflow.compiler.native.rules.movement import reshaped, transpose
 from unflow.compiler.native.rules.reductions import of_rows, reduce_sum, softmax
 from unflow.compiler.native.rules.registry import rule
@@ -19,6 +19,8 @@ from unflow.dtypes import float32, int64
 
 _ROWS, _SUMS = 4, 8
 """Eight sums of a vector each keep two multipliers busy, and fit the registers with their operands."""
+_MOST_LANES = 64
+"""LLVM splits a wider vector badly, unless its width is a power of two."""
 _NARROW = 64
 """On narrower matrices, the runtime gains less."""
 
@@ -39,7 +41,7 @@ def _multiplier(static_width: int | None) -> Library:
     blocked = height & -_ROWS
     for start, stop, count in ((0, blocked, _ROWS), (blocked, height, 1)):
         for top in code.count(stop, start, count):
-            for columns in code.chunks(width, LANES * _SUMS // count):
+            for columns in code.chunks(width, min(register_lanes() * _SUMS // count, _MOST_LANES)):
                 first = [code.load(bias, columns, FLOAT)] * count
                 for row, total in enumerate(code.fold(functools.partial(step, top, columns), first, depth)):
                     code.store(total, out, (top + row) * width + columns)

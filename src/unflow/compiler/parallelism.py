@@ -1,0 +1,48 @@
+"""When the runtime's threads pay for a region of recurrent layers.
+
+Its LSTM gives each thread whole rows. Otherwise the threads meet at every step, and for a small layer
+that takes longer than the step.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from unflow.compiler.partition import Region
+from unflow.core import prims as p
+from unflow.core.prims.recurrent import Recurrent, lstm
+from unflow.core.sizes import same
+from unflow.core.values import is_staged
+
+_CACHED_WEIGHTS = 2**18
+"""More than these outgrow one core's cache."""
+_SHARED_STEP = 2**22
+"""The multiplications in a step that is worth sharing."""
+
+
+class LeastBatch(NamedTuple):
+    """Threads pay from `rows` on, along an axis of one of the region's inputs."""
+
+    position: int
+    axis: int
+    rows: int
+
+
+def least_batch(region: Region) -> LeastBatch | None:
+    """None if the batch does not decide."""
+    heavy = [apply for apply in region.applies if apply.primitive.heavy]
+    layers = [apply for apply in heavy if isinstance(apply.primitive, Recurrent)]
+    others = [apply for apply in heavy if apply not in layers]
+    weights = [apply.operands[3] for apply in layers], [apply.operands[1] for apply in others]
+    if not layers or any(map(is_staged, (*weights[0], *weights[1]))):
+        return None
+    recalled, multiplied = ([x.size for x in each] for each in weights)
+    only_products = all(apply.primitive in (p.matmul, p.affine) for apply in others)
+    if not only_products or sum(multiplied) > sum(recalled) or max(recalled) > _CACHED_WEIGHTS:
+        return None
+    rows = max(2 if x.primitive is lstm else _SHARED_STEP // size for x, size in zip(layers, recalled))
+    for position, value in enumerate(region.inputs):
+        for axis, size in enumerate(value.shape):
+            if same(size, layers[0].operands[0].shape[1]):
+                return LeastBatch(position, axis, rows)
+    return None
