@@ -85,13 +85,14 @@ def test_gelu_keeps_its_tail(alone):
     np.testing.assert_allclose(got, [each * math.erfc(-each / 2**0.5) / 2 for each in x.tolist()], rtol=2e-5)
 
 
-@pytest.mark.parametrize("width", [1, 3, 8, 17, 75, 130])
+@pytest.mark.parametrize("width", [1, 3, 8, 17, 27, 75, 128, 130, 301])
 def test_products_of_any_height_and_width(alone, width):
     for height in (0, 1, 7):
         check_alone(
             lambda x: tf.nn.relu(x @ floats(9, width) + floats(width)), floats(height, 9), shapes=[[None, 9]]
         )
     check_alone(tf.matmul, floats(2, 1, 5, 9), floats(3, 9, width))
+    check_alone(tf.matmul, floats(5, 9), floats(9, width), shapes=[[None, 9], [9, None]])
 
 
 @pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [0, 1, 2]])

@@ -170,6 +170,38 @@ def test_only_the_token_that_is_used_is_computed():
     assert compiled(build, floats(2, 4, 6), shapes=[[None, None, 6]])["slice"] == 1
 
 
+@pytest.mark.parametrize("steps", [None, 4])
+def test_masked_attention_is_computed_for_the_token_that_is_used(steps):
+    def build(x, mask):
+        return tf.nn.conv1d(tf.nn.relu(x + attend(x, mask)), floats(1, 6, 5), 1, "VALID")[:, 2]
+
+    inputs = floats(2, 4, 6), np.float32([[1, 1, 0, 0], [1, 0, 1, 1]])
+    assert compiled(build, *inputs, shapes=[[None, steps, 6], [None, steps]])["slice"] == 2
+
+
+def test_a_pointwise_convolution_is_a_product_unless_it_follows_a_window():
+    def pointwise(x):
+        return tf.nn.conv1d(x, floats(1, 6, 5), 1, "SAME") + floats(5)
+
+    assert compiled(pointwise, floats(2, 4, 6)) == {"affine": 1}
+    used = compiled(
+        lambda x: pointwise(tf.nn.relu(tf.nn.conv1d(x, floats(3, 6, 6), 1, "SAME"))), floats(2, 4, 6)
+    )
+    assert used["conv"] == 2
+
+
+@pytest.mark.parametrize("batch", [0, 3])
+@pytest.mark.parametrize("diagonals", [0, 1, 3])
+def test_a_constant_mask_is_searched_once(batch, diagonals):
+    def triangle(x):
+        pairs = tf.matmul(x, x, transpose_b=True)
+        return tf.boolean_mask(
+            pairs, tf.ones_like(pairs) - tf.linalg.band_part(tf.ones_like(pairs), diagonals, -1)
+        )
+
+    assert compiled(triangle, floats(batch, 4, 2))["argwhere"] == 0
+
+
 @pytest.mark.parametrize("size", [7, 8])
 def test_a_stride_moves_up_to_the_layers_before(size):
     def build(x):

@@ -247,6 +247,11 @@ class _Body:
         alone = sum(apply.primitive.heavy for apply in region.applies) == self.writer.heavy_count
         return runtime.Threads(self.writer.options.threads, alone)
 
+    def _reserve(self, region: Region, open_session: Callable[..., runtime.Session]) -> runtime.Reserve:
+        reserve = runtime.Reserve(region, self._threads(region), self.writer.shared, open_session)
+        self.writer.reserves.append(reserve)
+        return reserve
+
     def _machine_code(self, region: placement.Compiled, depth: int) -> None:
         writer, arguments, marks = self.writer, self.listed(region.inputs), None
         if writer.probe and (marks := writer.probe.marks(region)) is None:
@@ -256,7 +261,7 @@ class _Body:
             return (self._region if region.lowers else self._on_host)(region, depth)
         otherwise: Callable[..., Any] = functools.partial(runtime.replay, region)
         if region.lowers:
-            writer.reserves.append(otherwise := runtime.Reserve(region, self._threads(region), writer.shared))
+            otherwise = self._reserve(region, runtime.Session)
         self._start_clock(depth)
         self.line(depth, f"results = {writer.constant(function)}({arguments})")
         call = f"{writer.constant(otherwise)}({arguments})"
@@ -285,9 +290,7 @@ class _Body:
         constant, options = self.writer.constant, self.writer.options
         open_session = self.writer.probe.session if self.writer.probe else runtime.Session
         if options.threads > 1 and least_batch(region):
-            reserve = runtime.Reserve(region, self._threads(region), self.writer.shared, open_session)
-            self.writer.reserves.append(reserve)
-            call = f"{constant(reserve)}({self.listed(region.inputs)})"
+            call = f"{constant(self._reserve(region, open_session))}({self.listed(region.inputs)})"
             self._start_clock(depth)
             self.line(depth, f"({self._targets(region.outputs)}) = {call}")
             self._report(region, region.inputs, depth)

@@ -114,7 +114,7 @@ class Reserve:
         region: Region,
         threads: Threads,
         shared: Shared,
-        open_session: Callable[[Region, Threads, Shared], Session] = Session,
+        open_session: Callable[[Region, Threads, Shared], Session],
     ) -> None:
         @functools.cache
         def session_or_none(threaded: bool) -> Session | None:

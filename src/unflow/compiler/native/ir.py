@@ -419,8 +419,11 @@ class Code:
             for index in self.count(stop, start, width):
                 yield self.ramp(index, width)
             start = stop
-        if type(size) is int and start < size:
-            yield self.ramp(start, size - start)
+        while type(size) is int and (rest := size - start):
+            # Between blocks, LLVM takes an odd vector apart lane by lane, unless one register holds it.
+            width = rest if rest <= 8 else 1 << rest.bit_length() - 1
+            yield self.ramp(start, width)
+            start += width
 
     def ramp(self, first: Number, lanes: int) -> Number:
         return first if lanes == 1 else Ramp(self, first, lanes)

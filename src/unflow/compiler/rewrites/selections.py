@@ -27,8 +27,8 @@ class Step(NamedTuple):
 
     position: int
 
-    def take(self, x: Tensor) -> Tensor:
-        return p.slice_axis(x, 1, self.position, self.position + 1)
+    def take(self, x: Tensor, axis: int = 1) -> Tensor:
+        return p.slice_axis(x, axis, self.position, self.position + 1)
 
 
 class Strides(NamedTuple):
@@ -95,7 +95,7 @@ def _narrowed_operands(apply: Apply, selection: Selection) -> list[int] | None:
         )
     if primitive in (p.affine, layer_norm, p.softmax) and result.ndim > 2:
         return [0]
-    if primitive is attention and len(apply.operands) == 3:
+    if primitive is attention:
         return [0]
     if (
         primitive is p.regroup_p
@@ -145,6 +145,8 @@ class Narrower(Retracer):
         for position in positions:
             if not self._is_narrowed(apply.operands[position]):
                 operands[position] = selection.take(operands[position])
+        if apply.primitive is attention and isinstance(selection, Step):
+            operands[3:] = [selection.take(bias, 2) for bias in operands[3:]]
         if apply.primitive is p.regroup_p:
             rest: Any = apply.outputs[0].shape[2:]
             known = math.prod(size for size in rest if type(size) is int)

@@ -125,6 +125,18 @@ def all_places(mask: Tensor) -> Tensor | None:
     return p.arange(mask.shape[0])[:, None] if mask.ndim == 1 and is_uniformly(mask, True) else None
 
 
+@rewrite(p.argwhere)
+def repeated_places(mask: Tensor) -> Tensor | None:
+    """One constant mask for each row, as for the triangle of a recommender's pairwise products."""
+    source = made_by(whole := unreshaped(mask), p.broadcast_p)
+    if source is None or mask.ndim != 1 or not whole.ndim or not is_constant(row := source.operands[0]):
+        return None
+    if not row.size or not same_shape((1,) * (whole.ndim - row.ndim) + row.shape, (1, *whole.shape[1:])):
+        return None
+    places = p.add(p.multiply(p.arange(whole.shape[0])[:, None], row.size), np.flatnonzero(row))
+    return p.reshape(places, [whole.shape[0] * places.shape[1], 1])
+
+
 @rewrite(p.gather_p)
 def gather_all(x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Tensor | None:
     if made_by(indices, p.iota) and same(indices.shape[0], x.shape[axis]):

@@ -1,4 +1,4 @@
-"""The convolution over embedded tokens that text models begin with, and the maximum that follows it."""
+"""Convolutions over sequences that are cheaper as something else, and the maximum that follows them."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from unflow.compiler.rewrites.registry import (
 )
 from unflow.core import prims as p
 from unflow.core.prims.bags import Column, Table, bags
-from unflow.core.sizes import same_shape
-from unflow.core.values import Tensor
-from unflow.dtypes import Array, int64
+from unflow.core.sizes import same, same_shape
+from unflow.core.values import Tensor, producer
+from unflow.dtypes import Array, float32, int64
 
 _MOST_BYTES = 32 << 20
 """For one layer's tables. More would no longer stay in a cache."""
+_LIGHT_STEPS = 8
 _LEAST_DEPTH = 16
 """Narrower embeddings are multiplied as fast as a row is fetched."""
 
@@ -77,3 +78,29 @@ def take_the_maximum_first(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None
         if (bias := per_channel(other, source)) is not None:
             return p.reduce_max(source, axes=axes) + bias
     return None
+
+
+@rewrite(p.conv)
+def pointwise_as_product(
+    x: Tensor, w: Array, *bias: Array, strides: Any, dilations: Any, pads: Any
+) -> Tensor | None:
+    """A dense layer that is spelt as Conv1D. Among real convolutions it stays one, in their layout."""
+    if not all(map(is_constant, (w, *bias))) or x.dtype != float32 or not w.size or x.ndim != 4:
+        return None
+    is_pointwise = w.shape[:2] == strides == (1, 1) and not np.any(pads) and same(x.shape[3], w.shape[2])
+    if not is_pointwise or not (same(x.shape[1], 1) or same(x.shape[2], 1)) or _follows_a_window(x):
+        return None
+    steps = p.squeeze(x, 1 if same(x.shape[1], 1) else 2)
+    products = p.affine(steps, w[0, 0], bias[0] if bias else np.zeros(w.shape[3], w.dtype))
+    return p.reshape(products, [*x.shape[:3], w.shape[3]])
+
+
+def _follows_a_window(x: Tensor) -> bool:
+    """Whether a convolution or a pool gives `x`, through a few light steps."""
+    found = [x]
+    for _ in range(_LIGHT_STEPS):
+        sources = {apply for each in found if (apply := producer(each))}
+        if any(apply.primitive in (p.conv, p.conv_transpose, p.pool) for apply in sources):
+            return True
+        found = [each for apply in sources if not apply.primitive.heavy for each in apply.inputs()]
+    return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from unflow.compiler.native.grids import Buffer, Grid, Index, flat, is_one
 from unflow.compiler.native.ir import FLOAT, Code, Number, Value
@@ -19,8 +19,7 @@ from unflow.dtypes import float32, int64
 
 _ROWS, _SUMS = 4, 8
 """Eight sums of a vector each keep two multipliers busy, and fit the registers with their operands."""
-_MOST_LANES = 64
-"""LLVM splits a wider vector badly, unless its width is a power of two."""
+_FEW_LANES = 8
 _NARROW = 64
 """On narrower matrices, the runtime gains less."""
 
@@ -33,20 +32,45 @@ def _multiplier(static_width: int | None) -> Library:
     out, a, b, bias, height, depth, given_width = code.params
     width: Number = static_width or given_width
 
-    def step(top: Number, columns: Number, at: Value, *totals: Value) -> list[Value]:
-        weights = code.load(b, at * width + columns, FLOAT)
-        factors = (code.load(a, (top + row) * depth + at, FLOAT) for row in range(len(totals)))
-        return [code.intrinsic("fmuladd", factor, weights, total) for factor, total in zip(factors, totals)]
+    def multiply(top: Number, count: int, pieces: Sequence[Number]) -> None:
+        cells = [(top + row, columns) for row in range(count) for columns in pieces]
+
+        def step(at: Value, *totals: Value) -> list[Value]:
+            weights = {columns: code.load(b, at * width + columns, FLOAT) for columns in pieces}
+            factors = {row: code.load(a, row * depth + at, FLOAT) for row in dict(cells)}
+            terms = zip(cells, totals)
+            return [code.intrinsic("fmuladd", factors[i], weights[j], total) for (i, j), total in terms]
+
+        first = [code.load(bias, columns, FLOAT) for columns in pieces] * count
+        for (row, columns), total in zip(cells, code.fold(step, first, depth)):
+            code.store(total, out, row * width + columns)
 
     blocked = height & -_ROWS
     for start, stop, count in ((0, blocked, _ROWS), (blocked, height, 1)):
         for top in code.count(stop, start, count):
-            for columns in code.chunks(width, min(register_lanes() * _SUMS // count, _MOST_LANES)):
-                first = [code.load(bias, columns, FLOAT)] * count
-                for row, total in enumerate(code.fold(functools.partial(step, top, columns), first, depth)):
-                    code.store(total, out, (top + row) * width + columns)
+            for pieces in _columns(code, width, _SUMS // count):
+                multiply(top, count, pieces)
     code.give(0)
     return Library(code)
+
+
+def _columns(code: Code, width: Number, count: int) -> Iterator[list[Number]]:
+    """All columns, in up to `count` registers at once. The last register overlaps the one before it."""
+    lanes = register_lanes()
+    if type(width) is int:
+        lanes = min(lanes, 1 << width.bit_length() >> 1) or 1
+    whole = width & -(count * lanes)
+    for left in code.count(whole, 0, count * lanes):
+        yield [code.ramp(left + at * lanes, lanes) for at in range(count)]
+    if type(width) is int:
+        if whole < width:
+            yield [code.ramp(min(left, width - lanes), lanes) for left in range(whole, width, lanes)]
+        return
+    is_wide = width >= _FEW_LANES
+    for left in code.count(code.select(is_wide, width, 0), whole, _FEW_LANES):
+        yield [code.ramp(code.smaller(left, width - _FEW_LANES), _FEW_LANES)]
+    for left in code.count(code.select(is_wide, 0, width)):
+        yield [left]
 
 
 def multiply_into(m: Machine, out: Buffer, a: Buffer, b: Buffer, bias: Buffer) -> None:
