@@ -140,3 +140,14 @@ def test_threads_are_not_woken_for_each_step_of_a_small_layer(tmp_path, monkeypa
         x = floats(rows, 5, 3)
         assert_same(loaded.predict({"series": x})["y"], model(x).numpy())
     assert opened == threads
+
+
+@pytest.mark.parametrize("last", ["Dense", "GRU"])
+def test_pools_are_compiled_for_several_threads(tmp_path, last):
+    series = tf_keras.Input((None, 3), name="series")
+    pooled = tf_keras.layers.MaxPool1D()(tf_keras.layers.Conv1D(4, 3)(series))
+    model = tf_keras.Model(series, getattr(tf_keras.layers, last)(4, name="y")(pooled))
+    model.save(tmp_path, save_format="tf")
+    loaded, x = unflow.load(tmp_path, threads=2), floats(2, 9, 3)
+    assert_same(loaded.predict({"series": x})["y"], model(x).numpy())
+    assert "onnx runtime" in loaded.plan()

@@ -33,12 +33,13 @@ def least_batch(region: Region) -> LeastBatch | None:
     heavy = [apply for apply in region.applies if apply.primitive.heavy]
     layers = [apply for apply in heavy if isinstance(apply.primitive, Recurrent)]
     others = [apply for apply in heavy if apply not in layers]
+    if not layers or not all(apply.primitive in (p.matmul, p.affine) for apply in others):
+        return None
     weights = [apply.operands[3] for apply in layers], [apply.operands[1] for apply in others]
-    if not layers or any(map(is_staged, (*weights[0], *weights[1]))):
+    if any(map(is_staged, (*weights[0], *weights[1]))):
         return None
     recalled, multiplied = ([x.size for x in each] for each in weights)
-    only_products = all(apply.primitive in (p.matmul, p.affine) for apply in others)
-    if not only_products or sum(multiplied) > sum(recalled) or max(recalled) > _CACHED_WEIGHTS:
+    if sum(multiplied) > sum(recalled) or max(recalled) > _CACHED_WEIGHTS:
         return None
     rows = max(2 if x.primitive is lstm else _SHARED_STEP // size for x, size in zip(layers, recalled))
     for position, value in enumerate(region.inputs):
