@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from oracle import compiled, floats, tf
+from oracle import check, compiled, floats, tf
 
 
 def batch_norm(x, size):
@@ -210,6 +210,15 @@ def test_a_stride_moves_up_to_the_layers_before(size):
         return [tf.nn.conv2d(block, floats(1, 1, 4, n), 2, "VALID") for n in (2, 3)]
 
     assert compiled(build, floats(1, size, size, 4))["pool"] == 1
+
+
+@pytest.mark.parametrize(
+    "select",
+    [lambda x: x[:, 0], lambda x: tf.nn.conv2d(x, floats(1, 1, 3, 4), 2, "VALID")],
+    ids=["token", "stride"],
+)
+def test_an_input_keeps_its_sizes_when_only_a_part_is_computed(select):
+    check(lambda x: (select(tf.tanh(x)), tf.shape(x)), floats(2, 5, 5, 3), shapes=[[None, None, None, 3]])
 
 
 def test_identities_and_broadcasts_vanish():

@@ -135,6 +135,11 @@ class Narrower(Retracer):
     def _is_narrowed(self, x: Tensor) -> bool:
         return type(x) is Staged and x in self.narrowed
 
+    def _heir(self, value: Staged) -> Staged:
+        """A narrowed value no longer has the whole one's sizes."""
+        heir = super()._heir(value)
+        return value if self._is_narrowed(heir) else heir
+
     def emit(self, apply: Apply, operands: list[Tensor]) -> Sequence[Tensor]:
         selection = self.narrowed.get(apply.outputs[0]) if apply.outputs else None
         if selection is None:
