@@ -180,6 +180,19 @@ def test_results_are_the_callers_own(mode):
     assert_same(x, floats(300))
 
 
+@pytest.mark.filterwarnings("error")
+def test_steps_that_cannot_be_compiled_neither_warn_nor_give_views(monkeypatch):
+    def build(x):
+        return tf.transpose(x), tf.math.log(x @ floats(3, 2))
+
+    monkeypatch.setattr(runtime, "Session", lambda *given: 1 / 0)
+    x = floats(4, 3)
+    results = as_model(build, (tf.float32, [None, 3]), mode="default")(x)
+    for got, want in zip(results, build(x), strict=True):
+        assert_same(got, want.numpy())
+        assert not np.shares_memory(got, x)
+
+
 def test_calls_leak_nothing_whether_they_succeed_or_fail():
     call = as_model(
         lambda words, ids: tf.gather(embedded(words), ids), (tf.string, [None]), (tf.int64, [None])

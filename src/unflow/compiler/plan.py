@@ -81,7 +81,7 @@ class Plan:
         exec(compile("\n".join(writer.lines), "<plan>", "exec"), self._namespace)
         self.run: Callable[..., tuple[Any, ...]] = self._namespace[name]
         regions = [
-            step for step in self.steps[block] if isinstance(step, Region) and type(step) is not Stream
+            step for step in self.steps[block] if isinstance(step, Region) and id(step) not in writer.on_host
         ]
         if len(regions) < len(self.steps[block]):
             self.run = np.errstate(all="ignore")(self.run)
@@ -132,6 +132,8 @@ class _Writer:
         self.options, self.shared, self.probe, self.steps = options, shared, probe, steps
         self.compile_region = compile_region if options.strict else compile_or_none
         self.reserves: list[runtime.Reserve] = []
+        self.on_host: set[int] = set()
+        """The ids of the regions that are written as host steps, which may warn and give views."""
         self.heavy_count = 0
         self.lines: list[str] = []
         self.origins: list[Origin | None] = []
@@ -283,6 +285,7 @@ class _Body:
         return self._report(stream, stream.inputs, depth + 1)
 
     def _on_host(self, region: Region, depth: int) -> None:
+        self.writer.on_host.add(id(region))
         for apply in region.applies:
             self._host(apply, depth)
 
