@@ -132,15 +132,12 @@ def application(
     """
     from ray import serve
 
-    from unflow.serving import config_files
+    from unflow.serving import access, config_files
     from unflow.serving.settings import ModelConfig, Settings
 
-    token = os.environ.get("UNFLOW_TOKEN") if token is None else token
-    if token is not None and not token.strip():
-        raise Error("the token is empty. Give one, or leave it out to serve without one")
     settings = Settings(
         models=(ModelConfig(name, config_files.absolute(os.path.expanduser(model))),),
-        token=token and token.strip(),
+        token=access.choose_token(token, "the argument `token`"),
         tags=tags,
         plugins=plugins,
         op_threads=threads,

@@ -16,6 +16,11 @@ def shown_lines(text: object) -> str:
     return "\n".join([first, *(line if line.startswith(" ") else f"  {line}" for line in rest)])
 
 
+def is_utf8(text: str) -> bool:
+    """False for a file's name or an argument whose bytes were in another encoding."""
+    return text.encode(errors="replace").decode() == text
+
+
 def table(rows: Iterable[Sequence[object]], right: Container[int] = (), indent: str = "  ") -> list[str]:
     """Aligned columns. `right` has the positions of those that hold numbers."""
     cells = [list(map(shown, row)) for row in rows]

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from unflow.cli import checkpoint, export, inspect, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
 from unflow.memory import limit_memory
-from unflow.text import shown_lines
+from unflow.text import shown, shown_lines
 
 _COMMANDS: dict[str, Any] = {
     "predict": predict,
@@ -28,7 +28,7 @@ _COMMANDS: dict[str, Any] = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {shown(message)} (see {self.prog} --help)\n")
 
 
 class _Version(argparse.Action):

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action(_check, "read every tensor and verify its checksum")
     add = action(_diff, "compare two checkpoints, and fail if they differ")
     add("other", metavar="OTHER")
-    add("--rtol", type=reporting.tolerance, default=0, help="the relative difference to allow (0)")
-    add("--atol", type=reporting.tolerance, default=0, help="the absolute difference to allow (0)")
+    add("--rtol", type=options.tolerance, default=0, help="the relative difference to allow (0)")
+    add("--atol", type=options.tolerance, default=0, help="the absolute difference to allow (0)")
     add = action(_convert, "copy to a tensor bundle, safetensors or npz")
     add("destination", metavar="OUT", help="a .safetensors or .npz file, or else a bundle's prefix")
     many: dict[str, Any] = {"action": "append", "default": []}

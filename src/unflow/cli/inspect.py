@@ -9,7 +9,7 @@ from unflow.cli import reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    reporting.add_model(parser)
+    reporting.add_model(parser, usual_tags="every tag set")
     add = parser.add_argument
     add("--variables", action="store_true", help="list every variable, not only the largest")
     add("--functions", action="store_true", help="list the function library, with signatures and gradients")

@@ -1,12 +1,15 @@
 """Options that several commands have."""
 
 import argparse
-import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from unflow.errors import Error
+from unflow.text import is_utf8
+
+_INT32 = 2**31
 
 
 def _checked(convert: Callable[[str], Any], low: float, high: float, what: str) -> Callable[[str], Any]:
@@ -22,12 +25,25 @@ def _checked(convert: Callable[[str], Any], low: float, high: float, what: str) 
 
 
 port = _checked(int, 0, 65535, "a port from 0 to 65535")
-count = _checked(int, 0, math.inf, "a whole number of 0 or more")
-positive = _checked(int, 1, math.inf, "a whole number of 1 or more")
-seconds = _checked(float, 1e-6, 1e6, "a positive number of seconds")
+int32 = _checked(int, -_INT32, _INT32 - 1, "a whole number of 32 bits")
+int64 = _checked(int, -(2**63), 2**63 - 1, "a whole number of 64 bits")
+count = _checked(int, 0, _INT32 - 1, f"a whole number from 0 to {_INT32 - 1}")
+positive = _checked(int, 1, _INT32 - 1, f"a whole number from 1 to {_INT32 - 1}")
+seconds = _checked(float, 1e-6, 1e6, "a positive number of seconds, up to a million")
+pause = _checked(float, 0, 1e6, "a number of seconds from 0 to a million")
+tolerance = _checked(float, 0, sys.float_info.max, "a finite number of 0 or more")
+
+
+def filled(text: str) -> str:
+    """An unset shell variable must not pass for an option that was left out, and so switch TLS off."""
+    if not text:
+        raise argparse.ArgumentTypeError("it cannot be empty")
+    return text
 
 
 def tags(text: str) -> tuple[str, ...]:
+    if not is_utf8(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not UTF-8")
     return tuple(tag.strip() for tag in text.split(",") if tag.strip())
 
 
@@ -43,7 +59,12 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     host = os.environ.get("UNFLOW_HOST") or "127.0.0.1"
     add("--host", default=host, help="the address to listen on (UNFLOW_HOST, or 127.0.0.1)")
-    add("--token-file", metavar="FILE", help="demand the token in this file (or set UNFLOW_TOKEN)")
+    add(
+        "--token-file",
+        metavar="FILE",
+        type=filled,
+        help="demand the token in this file (or set UNFLOW_TOKEN)",
+    )
     add("--workers", metavar="N", type=positive, default=1, help="processes that serve (1)")
     add("--max-queue", metavar="N", type=count, help="requests that may wait for a model (64, more if quick)")
     add("--max-request-mb", metavar="MIB", type=positive, default=256, help="the largest request (256)")
@@ -82,13 +103,6 @@ def read_text(path: str) -> str:
 
 
 def _token(path: str | None) -> str | None:
-    """An empty token is refused: it is more likely a secret that went missing than a wish for none."""
-    text = os.environ.get("UNFLOW_TOKEN") if path is None else read_text(path)
-    if text is None:
-        return None
-    token, source = text.strip(), path or "UNFLOW_TOKEN"
-    if not token:
-        raise Error(f"{source} is empty. Put a token in it, or leave it out to serve without one")
-    if not (token.isascii() and token.isprintable()):
-        raise Error(f"{source} must hold one token, on one line, in ASCII")
-    return token
+    from unflow.serving.access import choose_token
+
+    return choose_token(None if path is None else read_text(path), path or "")

@@ -21,13 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
     add("inputs", metavar="INPUT", nargs="+")
-    add("-o", "--output", help="a .csv, .tsv, .jsonl or .parquet file (JSON Lines on standard output)")
+    what = "a .csv, .tsv, .jsonl or .parquet file (JSON Lines on standard output)"
+    add("-o", "--output", type=options.filled, help=what)
     add("--output-format", choices=("csv", "tsv", "jsonl", "parquet"), help="(by the output's suffix)")
     names = {"metavar": "NAME,...", "type": options.tags, "action": "extend", "default": []}
     add("--keep", **names, help="columns to carry through, such as ids")  # type: ignore[arg-type]
     add("--outputs", **names, help="the outputs, or the tensors of a graph, to compute (all)")  # type: ignore[arg-type]
     add("--bytes", **names, help="outputs that are not text: binary in Parquet, else base64")  # type: ignore[arg-type]
-    add("--rejects", metavar="FILE", help="write the rows that fail here, and score the rest")
+    add(
+        "--rejects",
+        metavar="FILE",
+        type=options.filled,
+        help="write the rows that fail here, and score the rest",
+    )
     add("--overwrite", action="store_true", help="replace the output and the rejects if they exist")
     add("--signature", metavar="NAME", help="(serving_default, or the only one)")
     add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
@@ -53,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         nargs="?",
         const="local",
+        type=options.filled,
         help="run on this Ray cluster, or on a new local one",
     )
     add("--actors", metavar="N", type=options.positive, help="the most Ray actors (one for each free core)")
@@ -82,8 +89,6 @@ def _delimiter(text: str) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     output = None if arguments.output == "-" else arguments.output
-    if "" in (output, arguments.rejects, arguments.ray):
-        raise Error("--output, --rejects and --ray cannot be empty")
     if arguments.actors and not arguments.ray:
         raise Error("--actors needs --ray")
     if arguments.output_format == "parquet" and not output and sys.stdout.isatty():

@@ -10,24 +10,18 @@ from typing import Any
 from unflow.cli import options
 
 
-def tolerance(text: str) -> float:
-    if not 0 <= (value := float(text)) < math.inf:
-        raise ValueError(text)
-    return value
-
-
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, usual_tags: str = "serve") -> None:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument(
         "model", metavar="MODEL", nargs="?", help="a SavedModel, a frozen graph or a meta graph"
     )
     what.add_argument("--example", action="store_true", help="take the small ranking model that is built in")
     parser.add_argument(
-        "--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)"
+        "--tags", type=options.tags, help=f"the meta graph's tags, with commas between them ({usual_tags})"
     )
     options.add_plugin(parser)
     add_json(parser)

@@ -7,6 +7,7 @@ s3://, gs:// or oss:// URL.
 import argparse
 import os
 from pathlib import PurePosixPath
+from typing import Any
 
 from unflow.cli import options
 from unflow.errors import Error
@@ -14,23 +15,24 @@ from unflow.errors import Error
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("model", metavar="MODEL", nargs="?")
+    what.add_argument("model", metavar="MODEL", nargs="?", type=options.filled)
     what.add_argument("--example", action="store_true", help="serve a small ranking model that is built in")
-    what.add_argument("--config", metavar="FILE", help="serve the models of a TensorFlow Serving config")
+    file: dict[str, Any] = {"metavar": "FILE", "type": options.filled}
+    what.add_argument("--config", **file, help="serve the models of a TensorFlow Serving config")
     add = parser.add_argument
-    add("--name", help="the model's name in URLs (that of its folder)")
+    add("--name", type=options.filled, help="the model's name in URLs (that of its folder)")
     add("--http-port", metavar="PORT", type=options.port, default=8501, help="EAS and REST (8501; 0 is any)")
     add("--grpc-port", metavar="PORT", type=options.port, help="gRPC, which is off without this")
     add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
-    add("--warm-up", "--warmup", metavar="FILE", help="a serialized EAS PredictRequest to send first")
+    add("--warm-up", "--warmup", **file, help="a serialized EAS PredictRequest to send first")
     add("--threads", metavar="N", type=options.positive, help="threads inside one run (the worker's cores)")
     add("--timeout", metavar="S", type=options.seconds, default=30, help="a request's deadline (30)")
     add("--max-batch", metavar="ROWS", type=options.positive, help="join requests into batches of this size")
-    add("--batch-wait", metavar="S", type=options.seconds, help="time that a batch waits to fill (0)")
+    add("--batch-wait", metavar="S", type=options.pause, help="time that a batch waits to fill (0)")
     add("--cors", action="store_true", help="let any web page call the REST API")
-    add("--tls-cert", metavar="FILE", help="serve by TLS with this PEM certificate")
-    add("--tls-key", metavar="FILE", help="its key, unless the certificate's file holds it")
-    add("--tls-client-ca", metavar="FILE", help="demand a client certificate that this authority signed")
+    add("--tls-cert", **file, help="serve by TLS with this PEM certificate")
+    add("--tls-key", **file, help="its key, unless the certificate's file holds it")
+    add("--tls-client-ca", **file, help="demand a client certificate that this authority signed")
     options.add_server(parser)
 
 
@@ -75,8 +77,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if arguments.model == "":
-        raise Error("MODEL is empty")
     if arguments.config and (arguments.name or arguments.warm_up):
         raise Error("--name and --warm-up are for one model, not for --config")
     if arguments.name and "/" in arguments.name:

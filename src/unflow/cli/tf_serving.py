@@ -10,6 +10,7 @@ from typing import Any
 
 from unflow.cli import options
 from unflow.errors import Error
+from unflow.text import shown
 
 
 def _boolean(text: str) -> bool:
@@ -26,11 +27,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "model_name": (str, "default", "the one model's name"),
     "model_base_path": (str, "", "its folder of versions"),
     "model_config_file": (str, "", "a list of models, instead of those two"),
-    "model_config_file_poll_wait_seconds": (int, 0, "how often to read it again; 0 is never"),
-    "file_system_poll_wait_seconds": (int, 1, "how often to look for versions; 0 is once"),
+    "model_config_file_poll_wait_seconds": (options.int32, 0, "how often to read it again; 0 is never"),
+    "file_system_poll_wait_seconds": (options.int32, 1, "how often to look for versions; 0 is once"),
     "allow_version_labels_for_unavailable_models": (_boolean, False, "let a new label precede its version"),
-    "max_num_load_retries": (int, 5, "attempts after a failed load; negative is without end"),
-    "load_retry_interval_micros": (int, 60_000_000, "the pause between them"),
+    "max_num_load_retries": (options.int32, 5, "attempts after a failed load; negative is without end"),
+    "load_retry_interval_micros": (options.int64, 60_000_000, "the pause between them"),
     "saved_model_tags": (options.tags, "serve", "the meta graph's tags"),
     "enable_batching": (_boolean, False, "join requests into batches"),
     "batching_parameters_file": (str, "", "how"),
@@ -39,16 +40,16 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "num_request_iterations_for_warmup": (options.count, 0, "runs of each of its records; 0 is one"),
     "monitoring_config_file": (str, "", "switches Prometheus metrics on"),
     "ssl_config_file": (str, "", "TLS, for all protocols"),
-    "rest_api_timeout_in_ms": (int, 30_000, "the deadline of a REST or EAS request"),
+    "rest_api_timeout_in_ms": (options.int32, 30_000, "the deadline of a REST or EAS request"),
     "rest_api_enable_cors_support": (_boolean, False, "let any web page call the REST API"),
     "rest_api_num_threads": (options.count, 0, "requests that one model runs at once; 0 is 4 a core"),
     "grpc_max_threads": (options.count, 0, "the same; the larger of the two counts"),
     "grpc_channel_arguments": (str, "", "key=value,... for gRPC"),
     "enable_serialization_as_tensor_content": (_boolean, False, "gRPC replies use tensor_content"),
     "enable_signature_method_name_check": (_boolean, False, "a signature's method must fit the call"),
-    "tensorflow_intra_op_parallelism": (int, 0, "threads inside one run; 0 is the worker's cores"),
-    "tensorflow_inter_op_parallelism": (int, 0, "has no effect: a run's ops follow each other"),
-    "tensorflow_session_parallelism": (int, 0, "stands for both"),
+    "tensorflow_intra_op_parallelism": (options.int32, 0, "threads in a run; 0 is the worker's cores"),
+    "tensorflow_inter_op_parallelism": (options.int32, 0, "has no effect: ops follow each other"),
+    "tensorflow_session_parallelism": (options.int32, 0, "stands for both"),
     "version": (_boolean, False, "print the version and exit"),
     "use_alts_credentials": (_boolean, False, "is refused"),
     "rest_api_plaintext": (_boolean, False, "unflow's own: keep --ssl_config_file to gRPC"),
@@ -82,10 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"Taken and ignored: {', '.join(_IGNORED)}."
     ignored = {name: (kind, None, "") for name, kind in _IGNORED.items()}
     for name, (kind, default, meaning) in (_FLAGS | ignored).items():
-        shown = f"{meaning} ({default})" if default else meaning or argparse.SUPPRESS
+        text = f"{meaning} ({default})" if default else meaning or argparse.SUPPRESS
         bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is _boolean else {}
         metavar = "BOOL" if bare else "TEXT" if kind in (str, options.tags) else "N"
-        parser.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=shown, **bare)
+        parser.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=text, **bare)
     options.add_server(parser)
     parser.set_defaults(unknown=[])
 
@@ -153,20 +154,30 @@ def _check(flags: argparse.Namespace) -> None:
     if flags.tensorflow_session_parallelism and intra and inter:
         raise Error("give --tensorflow_session_parallelism or the two op parallelisms, not all three")
     # Without its value, which may be a secret.
-    warnings = [
-        f"unknown argument {each.partition('=')[0]}" for each in flags.unknown if each.startswith("-")
-    ]
+    unknown = [each.partition("=")[0] for each in flags.unknown if each.startswith("-")]
+    if guard := next((name for name in unknown if re.search("(?i)token|ssl|tls", name)), None):
+        raise Error(
+            f"unknown argument {guard}, without which the server would be open. "
+            "The flags are --token-file and --ssl_config_file"
+        )
+    warnings = [f"unknown argument {name}" for name in unknown]
     if any(not each.startswith("-") for each in flags.unknown):
         warnings.append("an argument that is not a flag is ignored")
     warnings += [f"--{name} is ignored" for name in _MISSED_IF_IGNORED if getattr(flags, name)]
     if flags.rest_api_port and flags.rest_api_port == flags.port:
         warnings.append("--rest_api_port is the same as --port, so REST is off")
     for warning in warnings:
-        print(f"unflow: warning: {warning}", file=sys.stderr)
+        print(f"unflow: warning: {shown(warning)}", file=sys.stderr)
 
 
 def _grpc_options(text: str) -> tuple[tuple[str, int | str], ...]:
     pairs = [each.partition("=") for each in text.split(",") if each]
     if not all(key and sign for key, sign, _ in pairs):
         raise Error(f"--grpc_channel_arguments must be key=value,..., unlike {text!r}")
-    return tuple((key, int(value) if re.fullmatch("-?[0-9]+", value) else value) for key, _, value in pairs)
+    try:
+        return tuple(
+            (key, options.int32(value) if re.fullmatch("-?[0-9]+", value) else value)
+            for key, _, value in pairs
+        )
+    except argparse.ArgumentTypeError as error:
+        raise Error(f"--grpc_channel_arguments: {error}") from None

@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reporting.add_requests(parser)
     add = parser.add_argument
     add("--reference-model", metavar="MODEL", help="what TensorFlow loads, if not the same model")
-    add("--token-file", metavar="FILE", help="send the service the token in this file")
-    add("--ca-file", metavar="FILE", help="trust these certificates for the service")
-    add("--rtol", type=reporting.tolerance, help="the relative difference to allow (1e-4 for float32)")
-    add("--atol", type=reporting.tolerance, help="the absolute one (for float32, 1e-5 of the largest value)")
+    add("--token-file", metavar="FILE", type=options.filled, help="send the service the token in this file")
+    add("--ca-file", metavar="FILE", type=options.filled, help="trust these certificates for the service")
+    add("--rtol", type=options.tolerance, help="the relative difference to allow (1e-4 for float32)")
+    add("--atol", type=options.tolerance, help="the absolute one (for float32, 1e-5 of the largest value)")
     add("--limit", metavar="N", type=options.positive, help="stop after this many requests")
 
 

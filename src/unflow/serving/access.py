@@ -3,11 +3,26 @@
 import base64
 import hashlib
 import hmac
+import os
 import ssl
 import tempfile
 
 from unflow.errors import Error
 from unflow.serving.settings import Tls
+
+
+def choose_token(given: str | None, source: str) -> str | None:
+    """The one from `source`, or else UNFLOW_TOKEN. An empty one is more likely a lost secret than a wish."""
+    if given is None:
+        given, source = os.environ.get("UNFLOW_TOKEN"), "UNFLOW_TOKEN"
+    if given is None:
+        return None
+    token = given.strip()
+    if not token:
+        raise Error(f"{source} is empty. Put a token in it, or leave it out to serve without one")
+    if not (token.isascii() and token.isprintable()):
+        raise Error(f"{source} must hold one token, on one line, in ASCII")
+    return token
 
 
 def refusal() -> Error:

@@ -30,7 +30,7 @@ def _bind(host: str, port: int) -> socket.socket:
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         bound.bind((host, port))
-    except OSError as error:
+    except (OSError, TypeError) as error:  # The second is for a name that DNS cannot spell.
         bound.close()
         raise _unavailable(host, port, error) from None
     return bound
@@ -45,8 +45,9 @@ def listen(bound: socket.socket, backlog: int) -> None:
         raise _unavailable(host, port, error) from None
 
 
-def _unavailable(host: str, port: int, error: OSError) -> Error:
-    return Error(f"cannot listen on {address(host, port)}: {error.strerror}", code="UNAVAILABLE")
+def _unavailable(host: str, port: int, error: Exception) -> Error:
+    reason = getattr(error, "strerror", None) or error
+    return Error(f"cannot listen on {address(host, port)}: {reason}", code="UNAVAILABLE")
 
 
 def address(host: str, port: int) -> str:

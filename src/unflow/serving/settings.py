@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unflow.cpus import available_cpus
+from unflow.errors import Error
+from unflow.text import is_utf8
 
 DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
 MIB = 1 << 20
@@ -19,6 +21,10 @@ class ModelConfig:
     specific: frozenset[int] | None = None
     """If given, no other version is served."""
     labels: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not is_utf8(self.name):
+            raise Error(f"a model's name must be UTF-8, unlike {self.name!r}. Give it another")
 
 
 @dataclass(frozen=True)
