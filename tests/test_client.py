@@ -153,3 +153,16 @@ def test_an_eas_service_that_describes_nothing_gets_tensorflows_default_dtypes()
 def test_a_url_that_names_no_model_is_refused(url):
     with pytest.raises(unflow.Error, match="api/predict/NAME"):
         unflow.Client(url)
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc", "ftp"])
+def test_a_password_in_the_url_is_refused_and_not_quoted(scheme):
+    with pytest.raises(unflow.Error, match="password") as caught:
+        unflow.Client(f"{scheme}://user:secret@127.0.0.1:8501/v1/models/m")
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "3", float("inf"), float("nan")])
+def test_a_timeout_that_is_no_time_is_refused(timeout):
+    with pytest.raises(unflow.Error, match="timeout"):
+        unflow.Client("http://127.0.0.1:8501/v1/models/m", timeout=timeout)

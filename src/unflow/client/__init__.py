@@ -1,6 +1,8 @@
 """Calls a served model: on PAI-EAS, on TensorFlow Serving, or on unflow."""
 
+import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from time import monotonic
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -11,6 +13,8 @@ from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.model.conversion import convert
 from unflow.signatures import Signature, TensorSpec
+
+_LONGEST_TIMEOUT = 1_000_000
 
 
 class Client:
@@ -38,6 +42,12 @@ class Client:
         token = token and token.strip()
         if token and not (token.isascii() and token.isprintable()):
             raise Error("the token must be one line of ASCII")
+        if timeout is not None and not (
+            isinstance(timeout, float | Real) and 0 < timeout <= _LONGEST_TIMEOUT
+        ):
+            raise Error(f"timeout must be above 0 and at most {_LONGEST_TIMEOUT:,} seconds, not {timeout!r}")
+        if re.match("[^/]*//[^/?#]*@", url):  # It would not be sent, and every error would quote it.
+            raise Error("the URL cannot hold a user or a password: pass the token on its own")
         transport = _transport_for(url)
         if (ca_file or cert_file) and urlsplit(url).scheme not in ("https", "grpcs"):
             raise Error(
