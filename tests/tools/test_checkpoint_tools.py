@@ -387,3 +387,22 @@ def test_the_object_graph_of_a_plain_copy_is_unchanged(tmp_path):
         stored == source[checkpoints.OBJECT_GRAPH].item()
         and proto.TrackableObjectGraph.FromString(stored).nodes
     )
+
+
+@pytest.mark.parametrize(
+    ("more", "out", "rule", "words"),
+    [
+        ({}, "out", ("w", r"\g<x>"), "cannot rename"),
+        ({}, "out", ("w{99999999999}", "x"), "cannot rename"),
+        ({}, "out.npz", ("w", "x" * 70_000), "as long as"),
+        ({"caf\udce9": 1}, "out.npz", ("w", "x"), "UTF-8"),
+        ({"caf\udce9": 1}, "out.safetensors", ("w", "x"), "UTF-8"),
+        ({checkpoints.OBJECT_GRAPH: b"\xff"}, "out", ("w", "x"), "object graph"),
+        ({checkpoints.OBJECT_GRAPH: 1.0}, "out", ("w", "x"), "object graph"),
+    ],
+)
+def test_a_conversion_that_cannot_be_made_says_why_and_writes_nothing(tmp_path, more, out, rule, words):
+    unflow.write_checkpoint(tmp_path / "in", ONES | more)
+    with pytest.raises(unflow.Error, match=words):
+        checkpoints.convert(unflow.read_checkpoint(tmp_path / "in"), tmp_path / out, rename=[rule])
+    assert len(os.listdir(tmp_path)) == 2

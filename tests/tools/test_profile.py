@@ -235,3 +235,10 @@ def test_a_product_is_reported_where_its_size_sends_it(tmp_path, rows, place):
     nodes = {node.name: node for node in found.nodes}
     assert (nodes["hash"].places, nodes["dense"].places) == (["host"], [place])
     assert nodes["dense"].output_bytes == rows * 128 * 4
+
+
+@pytest.mark.parametrize("content", [b"\x93NUMPY\1\0\x10\0{'descr': ((((((\n", b"PK\3\4 cut short"])
+def test_a_damaged_npy_request_is_named(tmp_path, content):
+    (tmp_path / "x.npy").write_bytes(content)
+    with pytest.raises(unflow.FileError, match=r"x\.npy"):
+        unflow.profile(example.PATH, tmp_path / "x.npy")

@@ -8,6 +8,7 @@ import contextlib
 import json
 import math
 import operator
+import tokenize
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ from unflow.formats.checkpoint import (
 from unflow.formats.files import size_of
 from unflow.proto.arrays import count_elements
 
-_MAX_COMMENT_BYTES = 65535
+_MAX_FIELD_BYTES = 65535
 _MAX_DEFLATE_RATIO = 1032
 
 
@@ -45,12 +46,11 @@ class NpzFile(Checkpoint):
         for member in sorted(self._archive.infolist(), key=lambda member: member.filename):
             name = member.filename.removesuffix(".npy")
             with self._reading(f"tensor {name!r}"), self._archive.open(member) as stream:
-                shape, _, dtype = _header(stream)
+                shape, _, dtype = read_header(stream)
                 if dtype.hasobject:
                     raise UnsupportedError(
                         f"tensor {name!r} of {path} is a pickle, which is not safe to read"
                     )
-                shape = tuple(map(int, shape))  # NumPy lets True pass for a size.
                 size = stream.tell() + count_elements(shape) * max(dtype.itemsize, 1)
                 if size != member.file_size or size > most_bytes:
                     raise ValueError("its size does not fit its shape")
@@ -68,7 +68,7 @@ class NpzFile(Checkpoint):
 
     def _stream_part(self, name: str, part: Any, dtype: DType, count: int) -> Iterator[Array]:
         with self._reading(f"tensor {name!r}"), self._archive.open(part) as stream:
-            shape, by_columns, stored = _header(stream)
+            shape, by_columns, stored = read_header(stream)
             pieces = read_pieces(stream, self.prefix, stored, count)
             if count and (by_columns or dtype.hasobject):
                 whole = np.concatenate(list(pieces))
@@ -88,9 +88,14 @@ def _strings(stored: Array, zeros: Iterable[tuple[int, int]]) -> Array:
     return strings
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
-    first = npy.read_magic(stream) == (1, 0)
-    return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
+    """An npy array's shape, whether it is in Fortran's order, and its dtype. Damage is a ValueError."""
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        shape, by_columns, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    except (SyntaxError, TypeError, RecursionError, tokenize.TokenError) as error:
+        raise ValueError(f"its header cannot be parsed: {error}") from None
+    return tuple(map(int, shape)), by_columns, dtype  # NumPy lets True pass for a size.
 
 
 def _notes(member: zipfile.ZipInfo) -> dict[str, Any]:
@@ -113,12 +118,14 @@ def write_npz(stream: IO[bytes], tensors: Sequence[Streamed]) -> None:
             raise UnsupportedError(
                 f"npz cannot hold tensor {tensor.name!r}, of {type_name(tensor.datatype)}. Drop it"
             )
+        if len(f"{tensor.name}.npy".encode()) > _MAX_FIELD_BYTES:
+            raise UnsupportedError(f"npz cannot hold a name as long as {tensor.name[:40]!r}... Rename it")
     with zipfile.ZipFile(stream, "w") as archive:
         for tensor in tensors:
             member = zipfile.ZipInfo(f"{tensor.name}.npy")
             stored, pieces, notes = _stored(tensor)
             member.comment = json.dumps(notes, separators=(",", ":")).encode() if notes else b""
-            if len(member.comment) > _MAX_COMMENT_BYTES:
+            if len(member.comment) > _MAX_FIELD_BYTES:
                 raise UnsupportedError(
                     f"npz cannot hold tensor {tensor.name!r}: too many strings end in a zero byte"
                 )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from unflow import dtypes, proto
 from unflow.dtypes import Array, DType
@@ -22,7 +23,7 @@ from unflow.formats.files import StrPath
 from unflow.formats.replacing import replacing
 from unflow.formats.weights import read_checkpoint
 from unflow.signatures import format_shape
-from unflow.text import counted, in_bytes, table
+from unflow.text import counted, in_bytes, is_utf8, table
 from unflow.tools.comparing import Difference, Tolerance, compare_values
 
 __all__ = ["check", "convert", "diff", "list_tensors", "read_checkpoint", "summarize", "write_checkpoint"]
@@ -269,6 +270,8 @@ def _write(destination: StrPath, tensors: Iterable[Streamed], overwrite: bool) -
     with replacing(path, overwrite) as stream:
         named: dict[str, Streamed] = {}
         for tensor in tensors:
+            if not is_utf8(tensor.name):
+                raise InputError(f"a {path.suffix} file needs names in UTF-8, unlike {tensor.name!r}")
             if named.setdefault(tensor.name, tensor) is not tensor:
                 raise InputError(f"two tensors are named {tensor.name!r}")
         write(stream, list(named.values()))
@@ -318,7 +321,7 @@ def _renamed(kept: list[str], rules: Sequence[tuple[str, str]]) -> dict[str, str
             names |= {
                 old: re.sub(pattern, replacement, new) for old, new in names.items() if old != OBJECT_GRAPH
             }
-        except re.error as error:
+        except (re.error, IndexError, OverflowError) as error:
             raise InputError(f"cannot rename {pattern!r} to {replacement!r}: {error}") from None
     owners: dict[str, str] = {}
     for old, new in names.items():
@@ -359,7 +362,10 @@ def _cast(name: str, pieces: Iterator[Array], dtype: DType) -> Iterator[Array]:
 
 def _relinked(stored: bytes, names: Mapping[str, str]) -> bytes:
     """An object graph that follows the tensors' new names, and forgets those that were dropped."""
-    graph = proto.TrackableObjectGraph.FromString(stored)
+    try:
+        graph = proto.TrackableObjectGraph.FromString(stored)
+    except (DecodeError, TypeError):
+        raise FileError(f"the object graph is damaged. Drop the tensor {OBJECT_GRAPH}") from None
     emptied = set()
     for number, node in enumerate(graph.nodes):
         for position, attribute in reversed(list(enumerate(node.attributes))):

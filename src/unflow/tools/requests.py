@@ -20,7 +20,8 @@ from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.errors import Error, FileError, InputError
 from unflow.formats import ModelFiles, read_records
-from unflow.formats.files import StrPath, read_range, size_of, unreadable
+from unflow.formats.files import StrPath, opened, read_range, size_of, unreadable
+from unflow.formats.npz import read_header
 from unflow.formats.records import is_header
 from unflow.formats.weights import read_checkpoint
 from unflow.graph.nodes import parse_port
@@ -179,6 +180,8 @@ def read_requests(source: Requests) -> Iterator[Request]:
         if suffix == ".npz":
             yield Request(dict(read_checkpoint(path)))
         elif suffix == ".npy":
+            with opened(path) as stream:
+                read_header(stream)  # NumPy's own errors for a damaged one are of many kinds.
             yield Request(np.load(path, allow_pickle=False))
         elif is_header(head):
             for record in read_records(path):

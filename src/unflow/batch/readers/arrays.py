@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tokenize
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO
@@ -14,23 +13,24 @@ import pyarrow as pa
 from unflow.batch.readers.rows import BLOCK_BYTES, Request, Rows, numbered
 from unflow.dtypes import Array
 from unflow.errors import InputError
+from unflow.formats.npz import read_header
 from unflow.model.tables.arrow import from_numpy
 
 
 class _Stored:
     def __init__(self, stream: IO[bytes]) -> None:
-        formats = np.lib.format
+        self.stream = stream
         try:
-            old = formats.read_magic(stream) == (1, 0)
-            header = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(stream)
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            self.shape, by_columns, self.dtype = read_header(stream)
+        except ValueError as error:
             raise InputError(f"it is not an npy array: {error}") from None
-        self.stream, (self.shape, by_columns, self.dtype) = stream, header
         if self.dtype.hasobject:
             raise InputError("it holds pickled objects, which could run code. Save strings with dtype=str")
         if not self.shape or min(self.shape) < 0:
             raise InputError(f"an array of shape {list(self.shape)} has no rows")
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if not self.row_bytes:
+            raise InputError(f"the rows of an array of {self.dtype} and shape {list(self.shape)} are empty")
         # In Fortran's order, no row is whole before the end of the file.
         self._whole = self._next(self.shape[0]).reshape(self.shape, order="F") if by_columns else None
 
@@ -61,9 +61,11 @@ def read_npz(stream: IO[bytes], request: Request) -> Iterator[Rows]:
         if list(members) == ["arr_0"] and request.only_input:
             members = {request.only_input: members["arr_0"]}
         request.bind(list(members))
-        yield from _blocks(
-            {key: _Stored(archive.open(name)) for key, name in members.items() if key in request}
-        )
+        try:
+            streams = {key: archive.open(name) for key, name in members.items() if key in request}
+        except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+            raise InputError(f"it cannot be unpacked: {error}") from None
+        yield from _blocks({key: _Stored(each) for key, each in streams.items()})
 
 
 def _blocks(arrays: Mapping[str, _Stored]) -> Iterator[Rows]:
