@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -259,3 +260,23 @@ def test_a_bad_cell_among_a_vectors_columns_is_named(predict):
     rows = predict.file("a.csv", "a,b\n1,2\n3,x\n")
     said = predict.fails(toolbox(), rows, "--signature", "vector", "--column", "x=a,b")
     assert "row 3, column 'b': 'x' is not a number" in said
+
+
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 99)], ids=["encrypted", "unknown method"])
+def test_an_npz_file_that_cannot_be_unpacked_is_named(predict, offset, value):
+    np.savez(saved := io.BytesIO(), **ROWS)
+    data = bytearray(saved.getvalue())
+    for entry in re.finditer(b"PK\x01\x02", saved.getvalue()):
+        data[entry.start() + offset] = value
+    assert "a.npz: it cannot be unpacked" in predict.fails(ranker(), predict.file("a.npz", data))
+
+
+def test_an_array_whose_rows_hold_nothing_is_refused(predict):
+    np.savez("a.npz", **{name: np.ndarray(2, "U0") for name in ROWS})
+    assert "are empty" in predict.fails(ranker(), "a.npz")
+
+
+def test_a_large_integer_among_floats_is_kept_exactly(predict):
+    first = {name: values[0] for name, values in ROWS.items()}
+    lines = "".join(json.dumps({**first, "key": key}) + "\n" for key in (1.5, 2**53 + 1))
+    assert int(predict(ranker(), predict.file("a.jsonl", lines), "--keep=key")["key"][1]) == 2**53 + 1

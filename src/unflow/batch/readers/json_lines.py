@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from unflow.batch.readers.rows import NOT_UTF8, Problem, Request, Rows, numbered, text_reader, whole_lines
@@ -69,7 +70,7 @@ class _Reader:
             table.validate(full=True)
         except (ValueError, TypeError, OverflowError, RecursionError, pa.ArrowException):
             return None
-        if b"NaN" in block:
+        if b"NaN" in block or any(self._may_be_rounded(key, table[key]) for key in keys):
             return None
         present = set(map(folded, keys))
         complete = present.issuperset(map(folded, self.features or self.names))
@@ -77,6 +78,15 @@ class _Reader:
         if not complete or table.num_rows != count or any(column.null_count for column in table.columns):
             return None
         return table
+
+    def _may_be_rounded(self, key: str, column: pa.ChunkedArray) -> bool:
+        """After a first row with a float, Arrow reads a large integer as the nearest float64."""
+        dtype = self.request.dtypes[folded(key)]
+        if dtype is not None and dtype.kind == "f":
+            return False
+        while pa.types.is_list(column.type):
+            column = pc.list_flatten(column)
+        return pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53
 
     def _type(self, key: str, value: Any) -> pa.DataType:
         if isinstance(value, list):
