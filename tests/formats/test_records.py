@@ -65,3 +65,9 @@ def test_a_length_that_is_untrue_allocates_nothing(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(unflow.FileError, match="data does not exist"):
         list(read_records(tmp_path / "data"))
+
+
+def test_a_file_can_be_rewritten_from_its_own_records(tmp_path):
+    path = written_by_tensorflow(tmp_path / "file", RECORDS)
+    write_records(path, filter(None, read_records(path)))
+    assert path.read_bytes() == written_by_tensorflow(tmp_path / "theirs", filter(None, RECORDS)).read_bytes()

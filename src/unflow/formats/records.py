@@ -6,11 +6,13 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Literal
 
 from unflow.errors import FileError
 from unflow.formats.checksums import crc32c, mask
 from unflow.formats.files import StrPath, os_error, recognise
+from unflow.formats.replacing import replacing
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -46,8 +48,14 @@ def is_header(head: bytes) -> bool:
 
 
 def write_records(destination: StrPath | IO[bytes], records: Iterable[bytes]) -> None:
-    """Write records to a path, which is overwritten, or to an open binary file, which stays open."""
-    with _opened(destination, "wb") as (stream, _):
+    """Write records to an open binary file, which stays open, or to a path.
+
+    A file that exists is replaced only at the end, so the records may be read from it.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(destination, str | os.PathLike) and os.path.isfile(destination):
+            destination = stack.enter_context(replacing(Path(destination).resolve(), overwrite=True))
+        stream, _ = stack.enter_context(_opened(destination, "wb"))
         for record in records:
             header = _HEADER.pack(len(record), mask(crc32c(len(record).to_bytes(8, "little"))))
             stream.write(b"".join((header, record, _FOOTER.pack(mask(crc32c(record))))))
