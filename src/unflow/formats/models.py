@@ -14,7 +14,7 @@ from unflow.formats.graph_files import Kind, parse_graph_file
 from unflow.proto import MetaGraphDef
 
 SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
-_GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
+GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
 _NOT_GRAPHS = ("fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb", "batching_params.pbtxt")
 _MAX_LISTED = 8
 
@@ -52,10 +52,14 @@ def _open(path: StrPath, tags: str | Iterable[str] | None, every: bool) -> list[
     return [ModelFiles(meta_graph, checkpoint, file.parent, file, kind) for meta_graph in meta_graphs]
 
 
+def is_version_name(name: str) -> bool:
+    return name.isascii() and name.isdigit() and int(name) < 1 << 63
+
+
 def list_versions(base: StrPath) -> dict[int, Path]:
     """The subfolders whose names are numbers, lowest first. `00000123` is version 123."""
     folder = Path(base)
-    numbered = [name for name in list_folder(folder) if re.fullmatch("[0-9]+", name) and int(name) < 1 << 63]
+    numbered = filter(is_version_name, list_folder(folder))
     return {int(name): folder / name for name in sorted(numbered, key=int) if os.path.isdir(folder / name)}
 
 
@@ -70,9 +74,9 @@ def _find_graph_file(given: StrPath) -> Path:
         return _find_in_folder(path)
     # A checkpoint's prefix or one of its files stands for the meta graph beside it.
     prefix = re.sub(BUNDLE_SUFFIX, "", str(path))
-    if path.suffix not in _GRAPH_SUFFIXES and os.path.exists(f"{prefix}.meta"):
+    if path.suffix not in GRAPH_SUFFIXES and os.path.exists(f"{prefix}.meta"):
         return Path(f"{prefix}.meta")
-    if path.suffix not in _GRAPH_SUFFIXES and os.path.exists(f"{prefix}.index"):
+    if path.suffix not in GRAPH_SUFFIXES and os.path.exists(f"{prefix}.index"):
         raise _only_weights(path)
     return path
 
@@ -86,8 +90,8 @@ def _find_in_folder(folder: Path, *, is_version: bool = False) -> Path:
         return _find_in_folder(versions[max(versions)], is_version=True)
 
     names = [name for name in names if not name.startswith(".")]  # Such as the `._*` that macOS adds.
-    graphs = [name for name in names if name.endswith(_GRAPH_SUFFIXES) and name not in _NOT_GRAPHS]
-    nested = [name for name in names if _holds_saved_model(folder / name)]
+    graphs = [name for name in names if name.endswith(GRAPH_SUFFIXES) and name not in _NOT_GRAPHS]
+    nested = [name for name in names if holds_saved_model(folder / name)]
     if len(graphs) == 1 and not nested:
         return folder / graphs[0]
     if candidates := nested + graphs:
@@ -109,7 +113,7 @@ def name_some(names: list[str]) -> str:
     return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")
 
 
-def _holds_saved_model(folder: Path) -> bool:
+def holds_saved_model(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in SAVED_MODEL_NAMES)
 
 

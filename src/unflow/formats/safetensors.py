@@ -84,9 +84,8 @@ def write_safetensors(stream: IO[bytes], tensors: Sequence[Streamed]) -> None:
     header: dict[str, Any] = {}
     strings = {}
     numeric = [tensor for tensor in tensors if tensor.datatype != proto.DT_STRING]
-    numeric.sort(
-        key=lambda tensor: -tensor.dtype.itemsize
-    )  # Each then starts at a multiple of its item size.
+    # Each then starts at a multiple of its item size.
+    numeric.sort(key=lambda tensor: -tensor.dtype.itemsize)
     offset = 0
     for tensor in numeric:
         kind = _NAMES.get(dtypes.to_datatype(tensor.dtype))

@@ -12,9 +12,8 @@ from typing import Any, Protocol
 
 from unflow import formats
 from unflow.errors import Error, FileError
+from unflow.formats.models import GRAPH_SUFFIXES, SAVED_MODEL_NAMES, holds_saved_model, is_version_name
 
-_GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
-_SAVED_MODELS = {"saved_model.pb", "saved_model.pbtxt"}
 _SCHEMES = ("s3", "gs", "oss")
 
 
@@ -58,11 +57,7 @@ def open_storage(base: str) -> Storage:
 
 def _lone_version(base: str) -> dict[int, str]:
     name = PurePosixPath(base).name
-    return {int(name) if _is_version(name) else 1: base}
-
-
-def _is_version(name: str) -> bool:
-    return name.isascii() and name.isdigit() and int(name) < 1 << 63
+    return {int(name) if is_version_name(name) else 1: base}
 
 
 class _Folder:
@@ -73,11 +68,11 @@ class _Folder:
 
     def versions(self) -> dict[int, str]:
         base = self._base
-        if os.path.isfile(base) or os.path.isfile(f"{base}.meta") or _is_saved_model(Path(base)):
+        if os.path.isfile(base) or os.path.isfile(f"{base}.meta") or holds_saved_model(Path(base)):
             return _lone_version(base)
         if found := formats.list_versions(base):
             return {version: str(path) for version, path in found.items()}
-        return _lone_version(base) if any(p.suffix in _GRAPH_SUFFIXES for p in Path(base).iterdir()) else {}
+        return _lone_version(base) if any(p.suffix in GRAPH_SUFFIXES for p in Path(base).iterdir()) else {}
 
     def fingerprint(self, path: str) -> object:
         marks = {}
@@ -138,21 +133,17 @@ def _checksum(file: Path, size: int) -> int:
     return checksum
 
 
-def _is_saved_model(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in _SAVED_MODELS)
-
-
 def _files_of(model: Path) -> Iterator[Path]:
     """All under a SavedModel. A graph may lie in anyone's home folder, so only those next to it."""
     if not model.is_dir():
-        stem = model.stem if model.suffix in _GRAPH_SUFFIXES else model.name
+        stem = model.stem if model.suffix in GRAPH_SUFFIXES else model.name
         with contextlib.suppress(OSError):
             yield from (file for file in model.parent.iterdir() if file.name.startswith(stem))
         return
     for parent, folders, files in os.walk(model):
         yield from (Path(parent, name) for name in files)
         yield from (Path(parent, name) for name in folders if os.path.islink(Path(parent, name)))
-        if not _is_saved_model(model):
+        if not holds_saved_model(model):
             return
 
 
@@ -186,12 +177,12 @@ class _Bucket:
             entries = {
                 PurePosixPath(entry["name"]).name: entry for entry in self._files.ls(base, detail=True)
             }
-        if _SAVED_MODELS & entries.keys():
+        if entries.keys() & SAVED_MODEL_NAMES:
             return _lone_version(self._base)
         return {
             int(name): f"{self._base}/{name}"
             for name, entry in entries.items()
-            if _is_version(name) and entry["type"] == "directory"
+            if is_version_name(name) and entry["type"] == "directory"
         }
 
     def fingerprint(self, path: str) -> dict[str, object]:

@@ -92,9 +92,8 @@ class Program(Evaluator):
 
     def tensors_after(self, block: Block, obstacles: Mapping[Apply, str]) -> list[str]:
         """The first named tensors from which the results can be exported. `block` is the last one staged."""
-        clean: dict[
-            int, bool
-        ] = {}  # Whether each value follows from named ones and inputs without obstacles.
+        # Whether each value follows from named ones and inputs without obstacles.
+        clean: dict[int, bool] = {}
         for apply in block.applies:
             inner = [apply, *(each for nested in apply.blocks for each in nested.walk())]
             is_open = obstacles.keys().isdisjoint(inner) and all(

@@ -6,8 +6,8 @@ from unflow.errors import UnsupportedError
 from unflow.graph.nodes import Graph, parse_port
 from unflow.graph.pruning import reached
 from unflow.proto import AttrValue, FunctionDef, GraphDef, NodeDef, OpDef
+from unflow.tools.runnable import CALLS
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MOST_NODES = 1_000_000
 
 
@@ -20,7 +20,7 @@ def inline_calls(graph_def: GraphDef, fetches: Iterable[str], op_defs: Iterable[
     pending = [(node, node.name in needed) for node in reversed(graph_def.node)]
     while pending:
         node, wanted = pending.pop()
-        function = functions.get(node.attr["f"].func.name if node.op in _CALLS else node.op)
+        function = functions.get(node.attr["f"].func.name if node.op in CALLS else node.op)
         if wanted and function is not None and not function.signature.attr:
             pending += [(each, True) for each in reversed(_body(node, function, ops))]
         else:

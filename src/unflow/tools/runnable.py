@@ -13,7 +13,7 @@ from unflow.ops import registry
 from unflow.ops.refusals import why_unsupported
 from unflow.signatures import TensorSpec
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
@@ -71,7 +71,7 @@ class Judge:
                 if reason := self._objection(step):
                     yield Obstacle(step.name, step.op, reason, certain)
                     continue
-                always = certain and (step.op in _CALLS or step.op in self._library.messages)
+                always = certain and (step.op in CALLS or step.op in self._library.messages)
                 for called in self._called(step):
                     for each in self._of_function(called):
                         yield Obstacle(each.node, each.op, each.reason, each.certain and always)
