@@ -151,3 +151,18 @@ def test_pools_are_compiled_for_several_threads(tmp_path, last):
     loaded, x = unflow.load(tmp_path, threads=2), floats(2, 9, 3)
     assert_same(loaded.predict({"series": x})["y"], model(x).numpy())
     assert "onnx runtime" in loaded.plan()
+
+
+def test_a_layer_whose_assertion_shows_any_rank_is_compiled_for_several_threads(tmp_path):
+    layer = tf_keras.layers.GRU(4)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 3], name="series")])
+    def serve(series):
+        y = layer(tf.reshape(series, [-1, 2, 3]))
+        tf.raw_ops.Assert(condition=tf.reduce_sum(y) < 100, data=[tf.squeeze(series)])
+        return {"y": y}
+
+    tf.saved_model.save(layer, tmp_path, serve.get_concrete_function())
+    loaded, x = unflow.load(tmp_path, threads=2), floats(2, 4, 3)
+    assert "onnx runtime" in loaded.plan()
+    assert_same(loaded.predict({"series": x})["y"], serve(x)["y"].numpy())

@@ -43,7 +43,7 @@ def least_batch(region: Region) -> LeastBatch | None:
         return None
     rows = max(2 if x.primitive is lstm else _SHARED_STEP // size for x, size in zip(layers, recalled))
     for position, value in enumerate(region.inputs):
-        for axis, size in enumerate(value.shape):
+        for axis, size in enumerate(value.type.shape or ()):  # What a check shows may have no known rank.
             if same(size, layers[0].operands[0].shape[1]):
                 return LeastBatch(position, axis, rows)
     return None
