@@ -19,7 +19,7 @@ MODES = {
     "eager": Options(compile=False),
     "staged": Options(rewrite=False, machine_code=False, strict=True),
     "lowered": Options(rewrite=False, lower_all=True, machine_code=False, strict=True),
-    "rewritten": Options(machine_code=False, strict=True),
+    "rewritten": Options(threads=2, machine_code=False, strict=True),
     "machine": Options(machine_code=True, strict=True),
 }
 TOLERANCES = {  # Relative, and absolute as a share of the largest finite expected value.

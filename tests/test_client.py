@@ -166,3 +166,10 @@ def test_a_password_in_the_url_is_refused_and_not_quoted(scheme):
 def test_a_timeout_that_is_no_time_is_refused(timeout):
     with pytest.raises(unflow.Error, match="timeout"):
         unflow.Client("http://127.0.0.1:8501/v1/models/m", timeout=timeout)
+
+
+def test_a_closed_grpc_client_says_so():
+    with unflow.Client("grpc://127.0.0.1:1/m") as client:
+        pass
+    with pytest.raises(unflow.Error, match="closed"):
+        client.predict({"x": 1})

@@ -138,6 +138,7 @@ def application(
     settings = Settings(
         models=(ModelConfig(name, config_files.absolute(os.path.expanduser(model))),),
         token=access.choose_token(token, "the argument `token`"),
+        host="",  # Ray Serve chooses it.
         tags=tags,
         plugins=plugins,
         op_threads=threads,

@@ -99,6 +99,7 @@ def test_a_killed_run_resumes_without_scoring_finished_files_again(predict):
             time.sleep(0.02)
         process.kill()
     assert not Path("out.parquet").exists()
+    assert Path(".out.parquet.unflow").stat().st_mode & 0o077 == 0
     last.replace("2.csv")
     predict(*arguments)
     assert "2 parts taken from an earlier run" in predict.said

@@ -217,3 +217,14 @@ def test_the_server_makes_no_connection_of_its_own(tmp_path):
         attempt = f"import no_connections, socket; socket.socket().connect(('127.0.0.1', {server.port}))"
         assert subprocess.run([sys.executable, "-c", attempt], cwd=tmp_path).returncode == -signal.SIGSYS
     assert server.process.returncode == 0
+
+
+def test_pages_of_other_sites_cannot_call_a_private_server(server):
+    body = {"inputs": 2}
+    with harness.serve(models.plus(1), "--name=plus") as private:
+        for origin in ("https://example.com", "http://localhost.example.com:8501", "null"):
+            assert private.rest("plus:predict", body, {"Origin": origin})[0] == 403
+            assert private.http("/api/predict/plus", eas_request(X), {"Origin": origin}).status == 403
+        for origin in ("http://localhost:3000", "http://127.0.0.1", "https://[::1]:8443"):
+            assert private.rest("plus:predict", body, {"Origin": origin}) == (200, {"outputs": 2})
+    assert server.rest("plus:predict", body, {"Origin": "https://example.com"}) == (200, {"outputs": 3})

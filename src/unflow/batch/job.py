@@ -92,7 +92,7 @@ def run(
             if output
             else Path(f".{uuid.uuid4().hex}.unflow").absolute()
         )
-        notes = journal.Journal(folder, settings, model.path) if output or ray else None
+        notes = journal.Journal(folder, settings, model.path, is_shared=bool(ray)) if output or ray else None
         if notes:
             stack.callback(notes.remove_if_empty if output else notes.remove)
         if notes and (ray or len(parts) > 1):

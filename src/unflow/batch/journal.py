@@ -50,12 +50,13 @@ def model_files(model: Path) -> list[Path]:
 
 
 class Journal:
-    def __init__(self, folder: Path, settings: Settings, model: Path) -> None:
+    def __init__(self, folder: Path, settings: Settings, model: Path, *, is_shared: bool) -> None:
+        """On a cluster, other users' processes may write the parts. Otherwise nobody else may read them."""
         self.folder = folder
         files = _stamps([*model_files(model), *settings.plugins])
         self._job = (importlib.metadata.version("unflow"), dataclasses.replace(settings, model=""), files)
         try:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(0o777 if is_shared else 0o700, exist_ok=True)
         except OSError as error:
             raise FileError(f"cannot write in {folder.parent}: {error.strerror}") from None
 

@@ -52,6 +52,8 @@ class Grpc(transport.Transport):
         except grpc.RpcError as error:
             code = error.code().name
             raise transport.error_for(code, f"{error.details()} ({code} from {self._url})") from None
+        except ValueError as error:  # The channel is closed.
+            raise Error(str(error), code="FAILED_PRECONDITION") from None
 
     def signature(self, name: str | None) -> Signature:
         request = pb.GetModelMetadataRequest(model_spec=self._spec, metadata_field=["signature_def"])

@@ -1,14 +1,17 @@
-"""The token, in the forms that clients send it, and TLS."""
+"""The token, in the forms that clients send it, calls from web pages, and TLS."""
 
 import base64
 import hashlib
 import hmac
 import os
+import re
 import ssl
 import tempfile
 
 from unflow.errors import Error
-from unflow.serving.settings import Tls
+from unflow.serving.settings import Settings, Tls
+
+_LOOPBACK = rb"localhost|127(\.\d+){3}|\[?::1\]?"
 
 
 def choose_token(given: str | None, source: str) -> str | None:
@@ -42,6 +45,14 @@ def check_signature(token: str, authorization: bytes, parts: list[bytes]) -> Non
     signature = base64.b64encode(hmac.digest(token.encode(), b"\n".join(parts), "sha1"))
     if not hmac.compare_digest(authorization, b"EAS " + signature):
         raise refusal()
+
+
+def check_origin(settings: Settings, origin: bytes) -> None:
+    """A page of any site can reach loopback through the user's browser, which names it in each POST."""
+    is_private = re.fullmatch(_LOOPBACK, settings.host.encode()) and not (settings.token or settings.cors)
+    if is_private and not re.fullmatch(rb"https?://(%s)(:\d+)?" % _LOOPBACK, origin):
+        message = "a web page of another site sent this. To allow that, serve with CORS or with a token"
+        raise Error(message, code="PERMISSION_DENIED")
 
 
 def check_digest(claimed: bytes, body: bytes) -> None:

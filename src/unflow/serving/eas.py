@@ -26,6 +26,7 @@ PREFIX = "/api/predict/"
 _BINARY: web.Headers = ((b"content-type", b"application/octet-stream"),)
 _STATUS = {
     "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
     "DEADLINE_EXCEEDED": 408,
     "RESOURCE_EXHAUSTED": 429,
     "INTERNAL": 500,

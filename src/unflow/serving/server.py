@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import signal
 import threading
@@ -109,6 +110,7 @@ def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -
         request = [f"{url}/api/predict/{name}"] if names else [f"{url}/v1/models"]
         if sample:
             request = [f"{url}/v1/models/{name}:predict", "-d", json.dumps(sample)]
-        token = ' -H "Authorization: $UNFLOW_TOKEN"' if settings.token else ""
+        secret = "$UNFLOW_TOKEN" if os.environ.get("UNFLOW_TOKEN") == settings.token else "YOUR_TOKEN"
+        token = f' -H "Authorization: {secret}"' if settings.token else ""
         lines += ["Try:", f"  curl{token} {shlex.join(request)}"]
     return "\n".join(lines)

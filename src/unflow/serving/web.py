@@ -53,6 +53,8 @@ class Request:
     async def read(self, model: str, choice: int | str | None = None) -> bytes:
         """The body of a request for a model. A large one is not read if it would only be refused."""
         core, chunks = self._core, []
+        if b"origin" in self._headers:
+            access.check_origin(core.settings, self._headers[b"origin"])
         limit, declared = core.settings.max_request_bytes, self._headers.get(b"content-length", b"")
         if not 0 < len(declared) <= _SMALL_BODY_DIGITS:
             if int(declared[-_MOST_DIGITS:] or 0) > limit:  # It fits 64 bits, but for leading zeros.
