@@ -258,3 +258,16 @@ def test_the_older_sequence_ops_parse_alike(first, second):
 def test_bad_sequence_examples_are_refused(message):
     wanted = {"f": io.FixedLenFeature([], tf.float32, 0.0)}, {"i": io.FixedLenSequenceFeature([], tf.int64)}
     check(lambda x: io.parse_sequence_example(x, *wanted), strings([message]), shapes=[[None]], fails=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [(tf.string, b"\n\0\n\0\n\0"), (tf.int64, b"\x1a\x05\n\x01\x07\n\0")],
+    ids=["three lists", "two packed runs"],
+)
+def test_a_step_in_which_tensorflow_loses_its_place_is_refused(dtype, step):
+    with tf.Graph().as_default() as graph:
+        serialized = tf.compat.v1.placeholder(tf.string, [None], "x")
+        parsed = io.parse_sequence_example(serialized, None, {"k": io.VarLenFeature(dtype)})[1]["k"]
+    with pytest.raises(unflow.Error, match="'k'"):
+        load_graph(graph).run([parsed.dense_shape.name], {"x": [entries(2, [("k", field(1, step))])]})

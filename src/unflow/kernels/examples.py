@@ -222,6 +222,18 @@ def decode(
     return 0, used_words, used_floats, used_indices
 
 
+@subroutine
+def _is_one_list(data: Any, at: Any, end: Any) -> Any:
+    """No writer puts more into a step, and TensorFlow would take the rest for further steps."""
+    if at == end:
+        return True
+    kind = data[uint64(at)]
+    at, stop = _delimited(data, at + 1, end)
+    if stop == end and kind != BYTES and at < end and data[uint64(at)] == FIELD_1:
+        stop = _delimited(data, at + 1, end)[1]
+    return stop == end
+
+
 @kernel
 def list_steps(data: Bytes, lists: Int64s, steps: OutInt64s, splits: OutInt64s) -> int:
     """The spans of the features in each FeatureList. Returns the first list that is malformed, or -1.
@@ -235,7 +247,7 @@ def list_steps(data: Bytes, lists: Int64s, steps: OutInt64s, splits: OutInt64s) 
         while at < end:
             tag = data[at]
             start, at = _delimited(data, at + 1, end)
-            if tag != FIELD_1 or at > end:
+            if tag != FIELD_1 or at > end or not _is_one_list(data, start, at):
                 return row
             steps[used] = span(start, at - start)
             used += 1
