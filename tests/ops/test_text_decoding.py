@@ -52,6 +52,15 @@ def test_substr_cuts_or_refuses_a_position_outside(unit, text, position, length)
 
 
 @pytest.mark.parametrize("unit", ["BYTE", "UTF8_CHAR"])
+@pytest.mark.parametrize(
+    ("texts", "positions"), [((0,), (0,)), ((), (0,)), ((2,), (0, 1)), ((0, 1, 1), (0, 1, 1))]
+)
+def test_substr_takes_an_empty_batch_of_positions(unit, texts, positions):
+    inputs = np.full(texts, b"abc", object), np.zeros(positions, np.int32), np.ones(positions, np.int32)
+    check(lambda *x: tf.strings.substr(*x, unit=unit), *inputs)
+
+
+@pytest.mark.parametrize("unit", ["BYTE", "UTF8_CHAR"])
 def test_substr_broadcasts_strings_against_positions(unit):
     x = strings([["añb".encode()], [b"wxyz"]])
     check(lambda *x: tf.strings.substr(*x, unit=unit), x, [0, -2, 3], [2, 9, 1])

@@ -50,7 +50,6 @@ def StringStrip(x: Tensor) -> Tensor:
 @op
 def Substr(x: Tensor, position: Tensor, length: Tensor, *, unit: str = "BYTE") -> Tensor:
     require_same_shape(position, length)
-    p.require_at_most(1, p.size_of(position), "there must be at least {} position, not {}")
     data, spans = p.pack(x)
     return p.unpack(data, _cut(data, spans, p.cast(position, int64), p.cast(length, int64), unit=unit))
 
