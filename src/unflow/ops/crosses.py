@@ -14,10 +14,11 @@ from unflow.core.sizes import Dim
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, boxed, int32, int64, string
 from unflow.errors import Error
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
+from unflow.ops.sparse import SPARSE_OUTPUTS
 from unflow.ops.strings import valid_splits
 
-_SPARSE_OUTPUTS = "output_indices output_values output_shape"
 _SEPARATOR = boxed(b"_X_")
 
 
@@ -27,15 +28,9 @@ class _Column(NamedTuple):
     batch: Dim
 
 
-def _require_rank(x: Tensor, rank: int, name: str) -> None:
-    if x.ndim != rank:
-        raise Error(f"{name} must have rank {rank}, not shape {list(x.shape)}")
-
-
 def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
-    _require_rank(indices, 2, "sparse indices")
-    _require_rank(values, 1, "sparse values")
-    _require_rank(shape, 1, "a sparse shape")
+    expect_rank(2, indices=indices)
+    expect_rank(1, values=values, shapes=shape)
     p.require_same(indices.shape[1], 2, "sparse indices have {} columns, and must have {}")
     p.require_same(indices.shape[0], values.shape[0], "there are {} sparse indices and {} values")
     p.require_same(shape.shape[0], 2, "a sparse shape has {} sizes, and must have {}")
@@ -45,14 +40,13 @@ def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
 
 
 def _dense_column(x: Tensor) -> _Column:
-    _require_rank(x, 2, "a dense input")
+    expect_rank(2, dense_inputs=x)
     rows, width = x.shape
     return _Column(p.reshape(x, [rows * width]), p.arange(rows + 1) * p.scalar(width), rows)
 
 
 def _ragged_column(values: Tensor, splits: Tensor) -> _Column:
-    _require_rank(values, 1, "ragged values")
-    _require_rank(splits, 1, "row splits")
+    expect_rank(1, ragged_values=values, ragged_row_splits=splits)
     p.require_at_most(1, splits.shape[0], "there must be at least {} row split, not {}")
     return _Column(values, valid_splits(splits, p.scalar(values.shape[0])), splits.shape[0] - 1)
 
@@ -83,7 +77,7 @@ def _as_sparse(batch: Dim, values: Tensor, indices: Tensor, width: Tensor) -> tu
     return indices, p.reshape(values, [indices.shape[0]]), p.from_sizes([batch, p.to_size(width)])
 
 
-@op(outputs=_SPARSE_OUTPUTS)
+@op(outputs=SPARSE_OUTPUTS)
 def SparseCross(
     *inputs: Tensor, N: int, hashed_output: bool, num_buckets: int, hash_key: int, internal_type: DType
 ) -> tuple[Tensor, ...]:
@@ -95,9 +89,9 @@ def SparseCross(
     return _as_sparse(batch, *crossed)
 
 
-@op(outputs=_SPARSE_OUTPUTS)
+@op(outputs=SPARSE_OUTPUTS)
 def SparseCrossV2(*inputs: Tensor, N: int) -> tuple[Tensor, ...]:
-    _require_rank(inputs[-1], 0, "the separator")
+    expect_rank(0, sep=inputs[-1])
     columns = _columns(inputs[:-1], N)
     return _as_sparse(_batch(columns), *_joined(columns, inputs[-1]))
 
@@ -111,11 +105,10 @@ def _salted_ids(x: Array, strong: Array, salt: Array, *, dense: bool) -> Array:
     return (hashes.strong_hash(*packed, salt) if strong else hashes.fingerprint(*packed)).view(int64)
 
 
-@op(outputs=_SPARSE_OUTPUTS)
+@op(outputs=SPARSE_OUTPUTS)
 def SparseCrossHashed(*inputs: Tensor, N: int) -> tuple[Tensor, ...]:
     *parts, buckets, strong, salt = inputs
-    _require_rank(buckets, 0, "num_buckets")
-    _require_rank(strong, 0, "strong_hash")
+    expect_rank(0, num_buckets=buckets, strong_hash=strong)
     columns = _columns(parts, N)
     ids = [_salted_ids(column.values, strong, salt, dense=index >= N) for index, column in enumerate(columns)]
     return _as_sparse(
