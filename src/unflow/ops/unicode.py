@@ -15,6 +15,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, int32, int64, uint8
 from unflow.errors import Error, UnsupportedError
 from unflow.kernels.spans import span
+from unflow.ops.grouping import splits_of
 from unflow.ops.registry import op
 
 _LAST = 0x10FFFF
@@ -102,12 +103,6 @@ def _widths(points: Array, codec: str) -> Array:
     return np.array([len(chr(point).encode(codec, "replace")) for point in distinct.tolist()], int64)[places]
 
 
-def _running_total(counts: Array) -> Array:
-    totals = np.zeros(len(counts) + 1, int64)
-    counts.cumsum(out=totals[1:])
-    return totals
-
-
 def _check_replacement(replacement: int) -> None:
     if not 0 <= replacement <= _LAST:
         raise Error(f"replacement_char {replacement} is not a code point")
@@ -128,7 +123,7 @@ def _decode(
         if any(items) and items[first].startswith(mark := "\ufeff".encode(codec)):
             items[first], mark_size = items[first][len(mark) :], len(mark)
     texts = [item.decode(codec, "unflow.mark") for item in items]
-    splits = _running_total(np.fromiter(map(len, texts), int64, len(texts)))
+    splits = splits_of(np.fromiter(map(len, texts), int64, len(texts)))
     text = "".join(texts)
     points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), int32)
     bad = _is_surrogate(points)
@@ -140,7 +135,7 @@ def _decode(
         )
     starts = np.zeros(0, int64)
     if offsets:
-        totals = _running_total(np.where(bad, points - _SURROGATES, _widths(points, codec)))
+        totals = splits_of(np.where(bad, points - _SURROGATES, _widths(points, codec)))
         starts = totals[:-1] - totals[splits[:-1]].repeat(np.diff(splits))
         if mark_size:
             starts[splits[first] + 1 : splits[first + 1]] += mark_size
@@ -148,7 +143,7 @@ def _decode(
         bad |= points < 0x20
     if errors != "ignore":
         return splits, np.where(bad, int32.type(replacement), points), starts
-    return _running_total(~bad)[splits], points[~bad], starts[~bad] if offsets else starts
+    return splits_of(~bad)[splits], points[~bad], starts[~bad] if offsets else starts
 
 
 def _decoder(name: str, outputs: str) -> None:
@@ -193,12 +188,12 @@ def _encode(
         if errors == "strict":
             raise Error(f"{points[bad][0]} is not a valid code point")
         if errors == "ignore":
-            points, splits = points[~bad], _running_total(~bad)[splits]
+            points, splits = points[~bad], splits_of(~bad)[splits]
         else:
             lone = codec == "utf-8" and _is_surrogate(np.array(replacement))
             points = np.where(bad, int32.type(0xFFFD if lone else replacement), points)
     data = points.tobytes().decode("utf-32-le", "surrogatepass").encode(codec, "surrogatepass")
-    bounds = _running_total(_widths(points, codec))[splits]
+    bounds = splits_of(_widths(points, codec))[splits]
     return np.frombuffer(data, uint8), span(bounds[:-1], bounds[1:] - bounds[:-1])
 
 
