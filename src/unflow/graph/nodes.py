@@ -37,7 +37,7 @@ def parse_port(text: str, *, in_function: bool = False) -> Port:
     node, colon, rest = text.partition(":")
     if not colon:
         return Port(node, None if in_function else 0)
-    output, _, position = rest.rpartition(":")
+    output, _, position = rest.rpartition(":") if in_function else ("", "", rest)
     if position.isascii() and position.isdigit() and len(position) <= _MOST_DIGITS:
         return Port(node, int(position), output or None)
     if not in_function:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import operator
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ class Model:
             from unflow.model.tables import caller
 
             return caller.predict(self, inputs, signature, outputs)
-        key = signature if outputs is None else (signature, *_names(outputs))
+        key = signature if outputs is None else (signature, *as_names(outputs))
         predictor = self._predictors.get(key) or self._predictor(key)
         try:
             if len(inputs) != len(predictor.signature.inputs):
@@ -115,8 +116,8 @@ class Model:
         self, fetches: Iterable[str], feeds: Mapping[str, Any] | None = None, targets: Iterable[str] = ()
     ) -> list[Array]:
         """Compute tensors by name, as `Session.run` does. `targets` are nodes to run for their effects."""
-        feeds = feeds or {}
-        key = (_names(fetches), tuple(feeds), _names(targets))
+        feeds = feeds if type(feeds) is dict else _as_feeds(feeds)
+        key = (as_names(fetches), tuple(feeds), as_names(targets))
         entry = self._entries.get(key)
         if entry is None:
             specs = {name: self.spec(name) for name in feeds}
@@ -141,11 +142,12 @@ class Model:
         from unflow.model.gradients import gradients
 
         if not self.signatures:
+            inputs = _as_feeds(inputs)
             entry = self._entry("the call", [(name, self.spec(name)) for name in inputs], [of], [])
-            return gradients(entry, list(inputs.values()), of, _names(wrt), weights)
+            return gradients(entry, list(inputs.values()), of, as_names(wrt), weights)
         predictor = self._predictors.get((signature, of)) or self._predictor((signature, of))
         values = predictor.pick(_completed(inputs, predictor.signature))
-        return gradients(predictor.entry, values, of, _names(wrt), weights)
+        return gradients(predictor.entry, values, of, as_names(wrt), weights)
 
     def spec(self, tensor: str) -> TensorSpec:
         """What the graph says of a tensor, which is named `node` or `node:number`."""
@@ -228,12 +230,16 @@ class Model:
         return Entry(what, feeds, schedule, self._evaluator, self._options, self._blockers)
 
     def _port(self, tensor: str) -> Port:
+        if not isinstance(tensor, str):
+            raise InputError(f"a tensor's name must be a str, not {type(tensor).__name__}")
         try:
             port = parse_port(tensor)
         except Error as error:
             raise InputError(str(error)) from None
         if port.node not in self._graph:
             raise InputError(f"the graph has no node {port.node!r}")
+        if port.position and self._graph[port.node].op in PLACEHOLDERS:  # Its default would be used.
+            raise InputError(f"there is no tensor {tensor!r}: a placeholder has one output")
         return port
 
     def _remember(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -244,8 +250,20 @@ class Model:
             return cache.setdefault(key, value)
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+def as_names(names: Iterable[str]) -> tuple[str, ...]:
+    """One name or several, as the key of a cache."""
+    try:
+        key = (names,) if isinstance(names, str) else tuple(names)
+        hash(key)
+    except TypeError:
+        raise InputError(f"expected a name or a flat list of names, not {reprlib.repr(names)}") from None
+    return key
+
+
+def _as_feeds(feeds: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if feeds is not None and not isinstance(feeds, Mapping):
+        raise InputError(f"feeds must be a dict of tensors' names and values, not {type(feeds).__name__}")
+    return feeds or {}
 
 
 def _picker(signature: Signature) -> Callable[[Mapping[str, Any]], Sequence[Any]]:

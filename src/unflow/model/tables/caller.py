@@ -15,7 +15,7 @@ import pyarrow as pa
 from unflow.core.prims.examples import locate_lists, parse_examples
 from unflow.dtypes import Array, float32, int64, string
 from unflow.errors import InputError, UnsupportedError
-from unflow.model.api import Model
+from unflow.model.api import Model, as_names
 from unflow.model.conversion import assemble
 from unflow.model.entry import Entry
 from unflow.model.likely import likely_signature
@@ -256,9 +256,7 @@ def _components(cells: Cells, spec: TensorSpec, start: int, stop: int) -> list[A
 
 
 def caller_for(model: Model, signature: str, outputs: Iterable[str] | None) -> Caller:
-    key: Any = (
-        signature if outputs is None else (signature, *([outputs] if type(outputs) is str else outputs))
-    )
+    key: Any = signature if outputs is None else (signature, *as_names(outputs))
     if known := model._callers.get(key):
         return known
     predictor = model._predictors.get(key) or model._predictor(key)
