@@ -17,22 +17,25 @@ def main():
         if "latency" in kind
     ]
     rows.sort(key=lambda row: row[1]["unflow"] / row[1]["tensorflow"])
-    most = math.ceil(rows[0][1]["tensorflow"] / rows[0][1]["unflow"])
-    height = TOP + ROW * len(rows) + 14
+    doublings = math.ceil(math.log2(rows[0][1]["tensorflow"] / rows[0][1]["unflow"]))
+    height = TOP + ROW * len(rows) + 26
 
     def text(x, y, words, anchor="start", colour="#222"):
         print(f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>')
 
+    def place(speed):
+        """The scale starts at half of TensorFlow's speed."""
+        return LEFT + WIDTH * (math.log2(max(speed, 0.5)) + 1) / (doublings + 1)
+
     def bar(y, thickness, speed, colour):
         print(
-            f'<rect x="{LEFT}" y="{y}" width="{WIDTH * speed / most:.1f}" height="{thickness}" '
-            f'fill="{colour}"/>'
+            f'<rect x="{LEFT}" y="{y}" width="{place(speed) - LEFT:.1f}" height="{thickness}" fill="{colour}"/>'
         )
 
     size = f'width="{LEFT + WIDTH + 50}" height="{height}"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">')
     print(f'<rect {size} fill="#fff"/>')
-    text(LEFT, 18, "Speed as a multiple of TensorFlow's (the line), by model and batch size")
+    text(LEFT, 18, "Speed as a multiple of TensorFlow's (the line), by model and batch size, on a log scale")
     text(LEFT, 38, "■ unflow", colour=OURS)
     text(LEFT + 80, 38, "■ tf2onnx or OpenVINO, whichever is faster", colour="#777")
     for at, (name, figures) in enumerate(rows):
@@ -43,8 +46,10 @@ def main():
         text(LEFT - 8, y + 12, name, "end")
         bar(y, 11, speeds["unflow"], OURS)
         bar(y + 12, 5, peer, PEER)
-        text(LEFT + WIDTH * max(speeds["unflow"], peer) / most + 5, y + 11, f"{speeds['unflow']:.1f}")
-    print(f'<path d="M{LEFT + WIDTH / most:.1f} {TOP - 4}V{height - 12}" stroke="#222"/>\n</svg>')
+        text(place(max(speeds["unflow"], peer)) + 5, y + 11, f"{speeds['unflow']:.1f}")
+    for speed in (2**power for power in range(doublings + 1)):
+        text(place(speed), height - 8, f"{speed}x", "middle", "#777")
+    print(f'<path d="M{place(1):.1f} {TOP - 4}V{height - 24}" stroke="#222"/>\n</svg>')
 
 
 if __name__ == "__main__":
