@@ -42,3 +42,18 @@ def test_a_sloped_relu_is_arithmetic_where_its_slope_is_finite(slope):
 
     x = np.vstack([floats(3, 4), np.float32([[np.nan, np.inf, -np.inf, 0]])])
     assert compiled(build, x)["where"] == (1 if np.isfinite(slope).all() else 3)
+
+
+@pytest.mark.parametrize("factor", [-1.0, 2.0])
+def test_keys_of_one_step_are_not_their_own_query(factor):
+    compiled(lambda x: tf.concat([x, x * factor], 2) @ floats(6, 2), floats(2, 1, 3))
+
+
+def test_a_mix_of_query_and_keys_may_have_an_unknown_depth():
+    check(lambda keys: tf.concat([keys, keys * keys[:, :1]], 2) @ floats(6, 2), floats(2, 4, 3))
+
+
+def test_an_infinite_query_beside_its_keys_stays_infinite():
+    x = floats(2, 5, 3)
+    x[0, 0, 1] = np.inf
+    compiled(lambda x: tf.concat([tf.tile(x[:, :1], [1, 4, 1]), x[:, 1:]], 2) @ floats(6, 2), x)

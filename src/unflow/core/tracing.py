@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unflow.core.resources import Resource
-from unflow.core.sizes import Dim
+from unflow.core.sizes import CannotStage, Dim
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, as_tensor, is_typed
 from unflow.dtypes import DType
 from unflow.errors import Origin
@@ -127,9 +127,14 @@ class Trace:
     def bind(self, primitive: Primitive, operands: tuple[Tensor, ...], params: dict[str, Any]) -> Tensor:
         if Staged not in map(type, operands) and primitive.folds(*operands, **params):
             return primitive.evaluate(operands, params)
+        if (simpler := primitive.simplify(*operands, **params)) is not None:
+            return simpler
         rewrites = self.rewrites.get(primitive, ())
-        for rule in (primitive.simplify, *(rewrites if rewrites and is_typed(*operands) else ())):
-            replacement = rule(*operands, **params)
+        for rule in rewrites if rewrites and is_typed(*operands) else ():
+            try:
+                replacement = rule(*operands, **params)
+            except CannotStage:  # A rewrite is optional, so one that needs more than is known declines.
+                continue
             if replacement is not None:
                 return replacement
         return self.record(primitive, operands, params)

@@ -32,9 +32,11 @@ def factor_out_query(x: Tensor, w: Array, bias: Array) -> Tensor | None:
     found = list(leaves(parts, 2))
     query = next((each for each in reversed(found) if same_shape(each.shape, (batch, 1, depth))), None)
     keys = next((each for each in parts if same_shape(each.shape, (batch, steps, depth))), None)
-    if query is None or keys is None or query is keys or not same_shape(x.shape[2:], (depth * len(parts),)):
+    if query is None or keys is None:
         return None
     query = next((each for each in parts if same_shape(each.shape, query.shape)), query)
+    if query is keys or not same_shape(x.shape[2:], (depth * len(parts),)):  # One step has a query's shape.
+        return None
     weights: dict[tuple[int, ...], Array] = collections.defaultdict(
         lambda: np.zeros((depth, w.shape[1]), w.dtype)
     )
@@ -46,5 +48,7 @@ def factor_out_query(x: Tensor, w: Array, bias: Array) -> Tensor | None:
             return None
         for powers, factor in terms.items():
             weights[powers] += rows * float(factor)
-    own = p.reshape(query, [batch, depth, 1]) * weights[_BOTH] + weights[_KEYS]
+    own = weights[_KEYS]
+    if _BOTH in weights:  # Otherwise an infinite query would be multiplied by zero.
+        own = p.reshape(query, [batch, depth, 1]) * weights[_BOTH] + own
     return p.matmul(keys, own) + p.affine(query, weights[_QUERY], bias)
