@@ -250,3 +250,15 @@ def test_keras_preprocessing_layers(tmp_path, library):
     assert_bags(
         check_saved_model(tmp_path, {name: np.roll(WORDS, at)[:, None] for at, name in enumerate(inputs)})
     )
+
+
+@pytest.mark.parametrize(("second", "fails"), [([1, 2], False), ([0, 0], True), ([1, 4], True)])
+def test_a_fixed_feature_used_as_indices_is_checked(second, fails):
+    def build(examples):
+        spec = {"at": tf.io.FixedLenFeature([2], tf.int64), "values": tf.io.FixedLenFeature([], tf.float32)}
+        parsed = tf.io.parse_example(examples, spec)
+        shape = tf.stack([tf.size(examples, tf.int64), 4])
+        return tf.sparse.to_dense(tf.SparseTensor(parsed["at"], parsed["values"], shape))
+
+    examples = strings([example(at=[0, 1], values=[1.0]), example(at=second, values=[2.0])])
+    check(build, examples, fails=fails)

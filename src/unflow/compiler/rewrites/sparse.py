@@ -40,6 +40,8 @@ def true_shape(indices: Tensor) -> tuple[Dim, ...] | None:
         return p.size_of(source.operands[1]), p.to_size(source.outputs[2])
     if source := made_by(indices, parse_examples):
         layout = source.params["layout"]
+        if indices.index < 2 + layout.fixed:  # A fixed feature holds whatever the example says.
+            return None
         position = (indices.index - 3 + layout.fixed) // 2
         return source.operands[1].shape[0], p.to_sizes(source.outputs[1])[position]
     if source := made_by(indices, hashed_cross):
@@ -182,12 +184,7 @@ def place_unchecked(
 ) -> Tensor | None:
     """The indices of a split or of a parser need no check but that the longest row fits."""
     found = true_shape(indices) if indices.ndim == 2 else None
-    if (
-        found is None
-        or default.ndim
-        or values.dtype.hasobject
-        or not same_shape(values.shape, indices.shape[:1])
-    ):
+    if not found or default.ndim or values.dtype.hasobject or not same_shape(values.shape, indices.shape[:1]):
         return None
     sizes = p.to_sizes(shape) if same_shape(shape.shape, (len(found),)) else ()
     is_longest = not made_by(indices, p.argwhere) and same_shape(found[:1], sizes[:1])
