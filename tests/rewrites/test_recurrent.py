@@ -166,3 +166,32 @@ def test_a_layer_whose_assertion_shows_any_rank_is_compiled_for_several_threads(
     loaded, x = unflow.load(tmp_path, threads=2), floats(2, 4, 3)
     assert "onnx runtime" in loaded.plan()
     assert_same(loaded.predict({"series": x})["y"], serve(x)["y"].numpy())
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+@pytest.mark.parametrize("library", [tf_keras, keras], ids=["keras 2", "keras 3"])
+def test_a_fixed_batch_may_have_no_steps(tmp_path, library, masked):
+    library.utils.set_random_seed(0)
+    tokens = library.Input((None,), batch_size=2, dtype="int32", name="tokens")
+    embedded = library.layers.Embedding(6, 3, mask_zero=masked)(tokens)
+    model = library.Model(tokens, library.layers.GRU(4, return_state=True)(embedded))
+    spec = tf.TensorSpec([2, None], tf.int32, "tokens")
+    serve = tf.function(lambda tokens: dict(zip("yh", model(tokens)))).get_concrete_function(spec)
+    tf.saved_model.save(model, tmp_path, serve)
+    used = check_saved_model(tmp_path, {"tokens": TOKENS[0][:2]}, {"tokens": np.zeros((2, 0), np.int32)})
+    assert used["loop"] == 0
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+@pytest.mark.parametrize("finish", [tf.identity, tf.exp])
+def test_a_last_output_that_no_step_wrote_is_zeros(finish, steps):
+    def build(x, first):
+        def body(time, last, h):
+            [h] = interpolating_gru(tf.gather(x, time), h)
+            return time + 1, last.write(0, finish(h)), h
+
+        count, unset = tf.shape(x)[0], tf.TensorArray(tf.float32, 1, element_shape=[2, 4])
+        _, last, h = tf.while_loop(lambda time, *_: time < count, body, [0, unset, first])
+        return last.stack(), h
+
+    assert compiled(build, floats(steps, 2, 3), floats(2, 4), shapes=[[None, 2, 3], [2, 4]])["loop"] == 0

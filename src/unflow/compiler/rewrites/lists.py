@@ -37,6 +37,11 @@ def can_check(shape: Any, stated: Tensor) -> bool:
     return all(same(wanted, -1) or is_natural(wanted) for wanted in p.to_sizes(stated))
 
 
+def states_whole_shape(stated: Tensor) -> bool:
+    """Whether a list's element shape is proven to leave no size open."""
+    return stated.ndim == 1 and type(stated.shape[0]) is int and all(map(is_natural, p.to_sizes(stated)))
+
+
 def _listed(handle: Tensor, dtype: DType) -> Tensor | None:
     source = made_by(handle, lists.TensorListFromTensor)
     if source is None:

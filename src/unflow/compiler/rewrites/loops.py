@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from unflow.compiler.dead_code import is_unseeded_draw
 from unflow.compiler.rewrites.cells import Cell, find_cell
-from unflow.compiler.rewrites.lists import can_check, creation_of, fits, require_fit
+from unflow.compiler.rewrites.lists import can_check, creation_of, fits, require_fit, states_whole_shape
 from unflow.compiler.rewrites.registry import (
     either_way,
     is_constant,
@@ -24,7 +24,7 @@ from unflow.compiler.rewrites.retrace import Retracer
 from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.fused import layer_norm
-from unflow.core.sizes import Dim, is_natural, larger, same, same_shape, smaller
+from unflow.core.sizes import Dim, at_most, is_natural, larger, same, same_shape, smaller
 from unflow.core.tracing import Rewrites
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed, producer
 from unflow.dtypes import Array, int32, int64
@@ -337,14 +337,21 @@ class _Steps:
         if has_gaps:
             self.masked[mask, output] = p.where(self._running(mask), self._held(mask, output, first[0]), 0), y
 
-    def _at_last_step(self, x: Tensor) -> Tensor:
+    def _at_last_step(self, x: Tensor, *, may_be_unset: bool) -> Tensor:
+        """With `may_be_unset`, a loop of no steps gives zeros, as an element does that was never set."""
         state = next(
             (state for state, new in self.following.items() if new is x and state in self.last), None
         )
+        if not may_be_unset or at_most(1, self.count):
+            self.checks.append(
+                functools.partial(p.require_at_most, 1, self.count, "the loop needs {} step, and takes {}")
+            )
+            return p.take(self._all_steps(x), self.count - 1, 0) if state is None else self.last[state]
         if state is not None:
-            return self.last[state]
+            return p.where(p.equal(p.scalar(self.count), 0), 0, self.last[state])
         steps = self._all_steps(x)
-        return p.take(steps, self.count - 1, 0)
+        last = p.slice_axis(steps, 0, larger(self.count - 1, 0), self.count)
+        return p.take(p.concat([last, p.zeros([1, *steps.shape[1:]], steps.dtype)], 0), 0, 0)
 
     def _all_steps(self, x: Tensor) -> Tensor:
         steps = self.sequence(x) if self._varies(x) else None
@@ -361,7 +368,10 @@ class _Steps:
             handle, index, item = put.operands
             reserved = made_by(first, lists.TensorListReserve)
             if handle is value and reserved and is_natural(size := p.to_size(reserved.operands[1])):
-                rows = self._rows(index, item, size, grows=put.params["resize_if_index_out_of_bounds"])
+                grows = put.params["resize_if_index_out_of_bounds"]
+                rows = self._rows(
+                    index, item, size, grows=grows, shaped=states_whole_shape(reserved.operands[0])
+                )
                 if rows.dtype == reserved.params["element_dtype"] and can_check(
                     rows.shape[1:], reserved.operands[0]
                 ):
@@ -371,9 +381,8 @@ class _Steps:
             handle, index, item, flow = put.operands
             created = None if self._varies(handle) else creation_of(array := self.invariant(handle))
             if flow is value and created and first is created.outputs[1] and self._is_counter(index):
-                rows = self._rows(
-                    index, item, p.to_size(created.operands[0]), grows=created.params["dynamic_size"]
-                )
+                size, grows = p.to_size(created.operands[0]), created.params["dynamic_size"]
+                rows = self._rows(index, item, size, grows=grows)
                 if fits(rows.shape[1:], created.params["element_shape"]):
                     return lambda: tensor_arrays.array_scatter(
                         array, p.arange(rows.shape[0], int32), rows, first
@@ -383,13 +392,13 @@ class _Steps:
             return lambda: p.take(steps, self.count, 0)
         raise Declined
 
-    def _rows(self, index: Tensor, item: Tensor, size: Dim, *, grows: bool) -> Tensor:
-        """The elements of a list of `size`, after each step has put `item` at `index`."""
+    def _rows(self, index: Tensor, item: Tensor, size: Dim, *, grows: bool, shaped: bool = False) -> Tensor:
+        """The elements of a list of `size`, after each step has put `item` at `index`.
+
+        The list is `shaped` if it knows the whole shape of its elements.
+        """
         if is_uniformly(index, 0) and same(size, 1):
-            self.checks.append(
-                functools.partial(p.require_at_most, 1, self.count, "the loop needs {} step, and takes {}")
-            )
-            return self._at_last_step(item)[None]
+            return self._at_last_step(item, may_be_unset=shaped)[None]
         if not self._is_counter(index):
             raise Declined
         steps, size = self._all_steps(item), larger(size, self.count) if grows else size
