@@ -195,3 +195,16 @@ def test_a_last_output_that_no_step_wrote_is_zeros(finish, steps):
         return last.stack(), h
 
     assert compiled(build, floats(steps, 2, 3), floats(2, 4), shapes=[[None, 2, 3], [2, 4]])["loop"] == 0
+
+
+@pytest.mark.parametrize(
+    ("finish", "loops"),
+    [(lambda h: h + tf.concat([h[1:], h[:1]], 0), 1), (lambda h: h + tf.nn.softmax(h @ floats(4, 4)), 0)],
+    ids=["across rows", "within rows"],
+)
+def test_a_running_row_may_read_the_output_of_a_finished_one(control_flow, finish, loops):
+    def build(x, lengths, first):
+        return scan_with_lengths(interpolating_gru, x, lengths, [first], finish)
+
+    shapes = [[None, 2, 3], [2], [2, 4]]
+    assert compiled(build, floats(5, 2, 3), np.int32([5, 2]), floats(2, 4), shapes=shapes)["loop"] == loops

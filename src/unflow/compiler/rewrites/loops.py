@@ -26,7 +26,7 @@ from unflow.core.host import host
 from unflow.core.prims.fused import layer_norm
 from unflow.core.sizes import Dim, at_most, is_natural, larger, same, same_shape, smaller
 from unflow.core.tracing import Rewrites
-from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed, producer
+from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed
 from unflow.dtypes import Array, int32, int64
 from unflow.ops import lists, tensor_arrays
 
@@ -80,11 +80,21 @@ class LoopRemover(Retracer):
         return merged(p.loop(lambda *values: self.step(test, body, *merged(values)), first))
 
 
-def _is_by_rows(x: Tensor, source: Staged, depth: int = 6) -> bool:
-    """Whether `x` is `source`, or elementwise work on it, such as dropout."""
-    apply = producer(x) if depth else None
-    operands = apply.operands if apply and isinstance(apply.primitive, p.Elementwise) else ()
-    return x is source or any(_is_by_rows(each, source, depth - 1) for each in operands)
+def _is_by_rows(x: Tensor, source: Staged) -> bool:
+    """Whether each row of `x` rests on that row of the matrix `source`, and on no other, as with dropout."""
+    by_rows, mixed = {source}, set[Staged]()
+    for apply in source.block.applies:
+        primitive, inputs = apply.primitive, set(apply.inputs())
+        keeps_rows = (
+            isinstance(primitive, p.Elementwise)
+            or primitive in (p.cast, p.affine, layer_norm, p.softmax)
+            or (primitive in (p.slice_p, p.concat_p) and apply.params["axis"] == 1)
+        )
+        if inputs & mixed or (inputs & by_rows and not (keeps_rows and apply.outputs[0].ndim == 2)):
+            mixed.update(apply.outputs)
+        elif inputs & by_rows:
+            by_rows.update(apply.outputs)
+    return x in by_rows
 
 
 def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
