@@ -21,7 +21,7 @@ from unflow.errors import Error, InputError, Origin, UnsupportedError
 from unflow.formats.files import StrPath
 from unflow.formats.replacing import check_free, draft_of, durably
 from unflow.graph.nodes import Port, parse_port
-from unflow.model.api import Model, load
+from unflow.model.api import Model, as_names, load
 from unflow.model.entry import Entry
 from unflow.model.likely import likely_signature
 from unflow.ops.refusals import listed, refusal
@@ -114,7 +114,7 @@ def export_onnx(
 
 
 def _listed(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    return list(dict.fromkeys(as_names(names)))
 
 
 def _port(name: str) -> Port:
