@@ -57,3 +57,16 @@ def test_an_infinite_query_beside_its_keys_stays_infinite():
     x = floats(2, 5, 3)
     x[0, 0, 1] = np.inf
     compiled(lambda x: tf.concat([tf.tile(x[:, :1], [1, 4, 1]), x[:, 1:]], 2) @ floats(6, 2), x)
+
+
+@pytest.mark.parametrize(
+    "op, bad",
+    [(tf.math.floordiv, 0), (tf.math.floormod, 0), (tf.truncatediv, 0), (tf.truncatemod, 0), (tf.pow, -1)],
+)
+def test_a_bad_divisor_or_exponent_fails_only_if_there_are_elements(op, bad):
+    def filled(x, y):
+        return op(tf.fill(tf.shape(x), 7), y)
+
+    check(op, np.int32([]), np.int32(bad))
+    check(filled, np.int32([]), np.int32(bad))
+    check(filled, np.int32([1]), np.int32(bad), fails=True)

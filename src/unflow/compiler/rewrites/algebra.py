@@ -23,6 +23,7 @@ from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor
 
 ELEMENTWISE = tuple(each for each in vars(p).values() if isinstance(each, p.Elementwise))
+CAN_FAIL = (p.floor_divide, p.floor_mod, p.truncate_divide, p.truncate_mod, p.power)
 
 
 @rewrite(*ELEMENTWISE, p.cast, named=True)
@@ -31,6 +32,8 @@ def broadcast_last(primitive: Primitive, *operands: Tensor, **params: Any) -> Te
     sources = [made_by(x, p.broadcast_p) for x in operands]
     if not any(sources):
         return None
+    if primitive in CAN_FAIL and dtypes.is_integer(operands[1].dtype) and not _is_positive(operands[1]):
+        return None  # Broadcast to nothing, a bad divisor or exponent is no error.
     widest = next((x for x in operands if stretches_nothing(x, *operands)), None)
     if widest is None or not all(
         stretches_nothing(x, source.operands[0]) for x, source in zip(operands, sources) if source
@@ -38,6 +41,11 @@ def broadcast_last(primitive: Primitive, *operands: Tensor, **params: Any) -> Te
         return None
     narrow = [source.operands[0] if source else x for x, source in zip(operands, sources)]
     return p.broadcast_to(primitive(*narrow, **params), widest.shape)
+
+
+def _is_positive(x: Tensor) -> bool:
+    known = x if is_constant(x) else uniform(x)
+    return known is not None and bool(np.all(known > 0))
 
 
 @rewrite(p.regroup_p, p.transpose_p, p.slice_p, p.broadcast_p, p.reverse_p, named=True)

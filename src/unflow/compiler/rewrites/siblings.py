@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from unflow.compiler.rewrites.algebra import CAN_FAIL
 from unflow.compiler.rewrites.bundles import Bundle, order_of
 from unflow.compiler.rewrites.embeddings import LookUp, is_table, rows_at
 from unflow.compiler.rewrites.merging import ELEMENTWISE, MERGERS, Member, Merger
 from unflow.compiler.rewrites.registry import REWRITES, is_constant
 from unflow.compiler.rewrites.retrace import Retracer
-from unflow.compiler.rewrites.sparse import CAN_FAIL
 from unflow.core import prims as p
 from unflow.core.prims.bags import Table, bags
 from unflow.core.prims.hashes import hash_bucket

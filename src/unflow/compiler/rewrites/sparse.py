@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unflow.compiler.rewrites.algebra import ELEMENTWISE
+from unflow.compiler.rewrites.algebra import CAN_FAIL, ELEMENTWISE
 from unflow.compiler.rewrites.registry import is_constant, is_uniformly, made_by, rewrite, unreshaped
 from unflow.compiler.rewrites.strings import masked
 from unflow.core import prims as p
@@ -28,8 +28,6 @@ from unflow.ops.math import Bucketize
 from unflow.ops.ragged_to_dense import ragged_to_dense
 from unflow.ops.searching import search_sorted
 from unflow.ops.sparse import sparse_reshape, sparse_to_dense
-
-CAN_FAIL = (p.floor_divide, p.floor_mod, p.truncate_divide, p.truncate_mod, p.power)
 
 
 def true_shape(indices: Tensor) -> tuple[Dim, ...] | None:

@@ -169,19 +169,19 @@ def through_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
-def _nonzero(divisor: Array) -> Array:
-    if dtypes.is_integer(divisor.dtype) and not divisor.all():
+def _nonzero(divisor: Array, x: Array) -> Array:
+    if dtypes.is_integer(divisor.dtype) and x.size and not divisor.all():
         raise Error("integer division by zero")
     return divisor
 
 
 def _floor_divide(x: Array, y: Array) -> Array:
     # TensorFlow floors the rounded quotient; NumPy's own floors the exact one.
-    return x // _nonzero(y) if dtypes.is_integer(x.dtype) else np.floor(x / y)
+    return x // _nonzero(y, x) if dtypes.is_integer(x.dtype) else np.floor(x / y)
 
 
 def _truncate_divide(x: Array, y: Array) -> Array:
-    return (x - np.fmod(x, _nonzero(y))) // y if dtypes.is_integer(x.dtype) else np.trunc(x / y)
+    return (x - np.fmod(x, _nonzero(y, x))) // y if dtypes.is_integer(x.dtype) else np.trunc(x / y)
 
 
 def _floor_divide_onnx(g: Builder, x: Tensor, y: Tensor) -> str:
@@ -190,7 +190,7 @@ def _floor_divide_onnx(g: Builder, x: Tensor, y: Tensor) -> str:
 
 
 def _power(x: Array, y: Array) -> Array:
-    if y.dtype.kind == "i" and (y < 0).any():
+    if y.dtype.kind == "i" and x.size and (y < 0).any():
         raise Error("integers to negative integer powers are not allowed")
     if y.size == 1 and y.dtype.kind == "f" and y.item() == 0.5:  # NumPy takes a root, which -inf and -0 lack.
         return np.where(x == -np.inf, -x, np.power(x, y) + 0)
@@ -230,9 +230,9 @@ subtract: Elementwise = Arithmetic("subtract", np.subtract, "Sub", NUMBERS, on_s
 multiply: Elementwise = Arithmetic("multiply", np.multiply, "Mul", NUMBERS, on_sizes=lambda a, b: a * b)
 divide: Elementwise = Arithmetic("divide", np.divide, "Div", FLOATS)
 floor_divide = Division("floor_divide", _floor_divide, _floor_divide_onnx, on_sizes=lambda a, b: a // b)
-floor_mod = Division("floor_mod", lambda x, y: np.mod(x, _nonzero(y)), "Mod", on_sizes=lambda a, b: a % b)
+floor_mod = Division("floor_mod", lambda x, y: np.mod(x, _nonzero(y, x)), "Mod", on_sizes=lambda a, b: a % b)
 truncate_divide = Division("truncate_divide", _truncate_divide, "Div")
-truncate_mod = Elementwise("truncate_mod", lambda x, y: np.fmod(x, _nonzero(y)))
+truncate_mod = Elementwise("truncate_mod", lambda x, y: np.fmod(x, _nonzero(y, x)))
 power = Elementwise("power", _power, "Pow", FLOATS)  # The runtime rounds int64 powers above 2**53.
 maximum: Elementwise = Arithmetic("maximum", np.maximum, "Max", NUMBERS, on_sizes=larger)
 minimum: Elementwise = Arithmetic("minimum", np.minimum, "Min", NUMBERS, on_sizes=smaller)
