@@ -70,3 +70,9 @@ def test_a_bad_divisor_or_exponent_fails_only_if_there_are_elements(op, bad):
     check(op, np.int32([]), np.int32(bad))
     check(filled, np.int32([]), np.int32(bad))
     check(filled, np.int32([1]), np.int32(bad), fails=True)
+
+
+def test_a_scale_that_would_overflow_the_weights_stays_apart():
+    w = floats(4, 3) * 1e4
+    check(lambda x: (x @ w) / 1e-36, floats(2, 4) * 1e-10)
+    check(lambda x: (x * 1e36) @ w, floats(2, 4) * 1e-30)

@@ -110,11 +110,15 @@ def fold_into_layer_before(primitive: Primitive, a: Tensor, b: Tensor) -> Tensor
             continue
         source, w, *biases = layer.operands
         bias = biases[0] if biases else np.zeros_like(vector)
-        if primitive is p.add:
-            bias = bias + vector
-        else:
-            vector = vector if primitive is p.multiply else 1 / vector
-            w, bias = scaled(w, vector), bias * vector
+        try:
+            with np.errstate(over="raise"):  # The weights may overflow where no result does.
+                if primitive is p.add:
+                    bias = bias + vector
+                else:
+                    vector = vector if primitive is p.multiply else 1 / vector
+                    w, bias = scaled(w, vector), bias * vector
+        except FloatingPointError:
+            continue
         current_trace().node = layer.node
         y = layer.primitive(source, w, bias, **layer.params)
         if layer.outputs[0] is x:
@@ -144,7 +148,12 @@ def fold_into_product_after(x: Tensor, w: Array, bias: Array) -> Tensor | None:
     if found is None or not np.isfinite(w).all():
         return None
     source, scale, shift = found
-    return p.affine(source, w * scale[:, None], (bias + shift.astype(np.float64) @ w).astype(w.dtype))
+    try:
+        with np.errstate(over="raise"):
+            w, bias = w * scale[:, None], (bias + shift.astype(np.float64) @ w).astype(w.dtype)
+    except FloatingPointError:
+        return None
+    return p.affine(source, w, bias)
 
 
 @rewrite(p.relu)
