@@ -76,3 +76,10 @@ def test_a_scale_that_would_overflow_the_weights_stays_apart():
     w = floats(4, 3) * 1e4
     check(lambda x: (x @ w) / 1e-36, floats(2, 4) * 1e-10)
     check(lambda x: (x * 1e36) @ w, floats(2, 4) * 1e-30)
+
+
+def test_attention_at_an_infinite_temperature_is_uniform():
+    def build(query, key, value):
+        return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / np.inf) @ value
+
+    check(build, floats(2, 2, 3, 4), floats(2, 2, 5, 4), floats(2, 2, 5, 4, seed=1))

@@ -181,6 +181,8 @@ def fuse_attention(weights: Tensor, value: Tensor) -> Tensor | None:
         if not is_constant(factor) or not (found := uniform(factor)) or not stretches_nothing(scores, factor):
             return None
         scale = float(found if scaled.primitive is p.multiply else 1 / found)
+        if not scale:  # The runtime would take zero to mean its default.
+            return None
     product = only_use_of(scores, p.matmul)
     if product is None or any(operand.ndim != 4 for operand in product.operands):
         return None
