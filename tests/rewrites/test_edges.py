@@ -83,3 +83,12 @@ def test_attention_at_an_infinite_temperature_is_uniform():
         return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / np.inf) @ value
 
     check(build, floats(2, 2, 3, 4), floats(2, 2, 5, 4), floats(2, 2, 5, 4, seed=1))
+
+
+@pytest.mark.parametrize("rows", [3, -1, 4, 0, -2])
+def test_a_reshape_to_a_fed_size_checks_it(rows):
+    def once(x, n):
+        return tf.reshape(x, [n, 2])
+
+    for build in (once, lambda x, n: tf.reshape(once(x, n), [2, 3])):
+        check(build, floats(6), np.int32(rows), shapes=[[6], []], fails=rows not in (3, -1))

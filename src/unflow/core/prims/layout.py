@@ -83,12 +83,15 @@ class Reshape(Movement):
         after: Any = self.result(x, shape).shape
         if before is None or after is None or None in after or not same(math.prod(before), math.prod(after)):
             return None
+        if not _is_as_stated(after, shape):
+            return None
         if same_shape(before, after):
             return x
         if (
             (source := producer(x))
             and source.primitive in (self, regroup_p)
             and _keeps_count(source.operands[0], x)
+            and (source.primitive is regroup_p or _is_as_stated(x.shape, source.operands[1]))
         ):
             return reshape(source.operands[0], after)
         sizes = tuple(_relative(size, before) for size in after)
@@ -162,6 +165,15 @@ class Regroup(Movement):
             for axis in axes:
                 parts[-1] = g.Mul(parts[-1], g.Shape(x, start=axis, end=axis + 1))
         return g.Reshape(x, g.Concat(*parts, axis=0), allowzero=1)
+
+
+def _is_as_stated(after: tuple[Dim, ...], shape: Tensor) -> bool:
+    """A number that was inferred, and not asked for with -1, holds only if the reshape runs and succeeds.
+
+    A run-time size is trusted: every sparse look-up restates its rows, and would pay for the check.
+    """
+    pairs = zip(to_sizes(shape), after)
+    return all(isinstance(size, Size) or same(stated, -1) or same(stated, size) for stated, size in pairs)
 
 
 def _keeps_count(before: Tensor, after: Tensor) -> bool:
