@@ -291,3 +291,8 @@ def test_dropout_that_keeps_all_draws_nothing():
         return tf.where(noise >= 0, x, 0), x * tf.floor(1 + noise)
 
     assert compiled(build, floats(3, 4))["draw"] == 0
+
+
+def test_a_large_mean_is_taken_off_before_the_product():
+    used = compiled(lambda x: (x * 4 - 4e6) @ floats(8, 3), floats(5, 8) + np.float32(1e6))
+    assert used["add"] == 1

@@ -26,6 +26,8 @@ from unflow.dtypes import Array
 
 _BLOCK = 16
 _LANES = 8
+_LARGEST_SHIFT = 32
+"""A larger one cancels a large mean, whose rounding would otherwise stay in a whole sum."""
 LINEAR = (p.affine, p.conv, layer_norm)
 """Each takes an input, weights whose last axis is the result's, and a bias."""
 
@@ -148,6 +150,8 @@ def fold_into_product_after(x: Tensor, w: Array, bias: Array) -> Tensor | None:
     if found is None or not np.isfinite(w).all():
         return None
     source, scale, shift = found
+    if np.abs(shift).max(initial=0) > _LARGEST_SHIFT:
+        return None
     try:
         with np.errstate(over="raise"):
             w, bias = w * scale[:, None], (bias + shift.astype(np.float64) @ w).astype(w.dtype)
