@@ -28,9 +28,8 @@ def main():
         return LEFT + WIDTH * (math.log2(max(speed, 0.5)) + 1) / (doublings + 1)
 
     def bar(y, thickness, speed, colour):
-        print(
-            f'<rect x="{LEFT}" y="{y}" width="{place(speed) - LEFT:.1f}" height="{thickness}" fill="{colour}"/>'
-        )
+        width = place(speed) - LEFT
+        print(f'<rect x="{LEFT}" y="{y}" width="{width:.1f}" height="{thickness}" fill="{colour}"/>')
 
     size = f'width="{LEFT + WIDTH + 50}" height="{height}"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">')

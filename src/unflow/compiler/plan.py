@@ -23,6 +23,7 @@ from unflow.compiler.native.streams import Stream
 from unflow.compiler.parallelism import least_batch
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
+from unflow.compiler.splitting import run_in_parts, split_of
 from unflow.compiler.steps import Steps, steps_of
 from unflow.core import prims as p
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, as_tensor, is_typed
@@ -254,6 +255,20 @@ class _Body:
         self.writer.reserves.append(reserve)
         return reserve
 
+    def _in_parts(self, region: Region, function: Callable[..., Any] | None = None) -> str:
+        """An expression for the results of a large batch, which is false for others. It may be empty."""
+        writer = self.writer
+        split = None if writer.probe or writer.options.threads == 1 else split_of(region)
+        if split is None:
+            return ""
+        writer.reserves.append(
+            reserve := runtime.Reserve(region, runtime.ONE_THREAD, writer.shared, runtime.Session)
+        )
+        run = reserve if function is None else lambda *part: function(*part) or reserve(*part)
+        call = writer.constant(functools.partial(run_in_parts, split, writer.options.threads, run))
+        size = f"{self.name(region.inputs[split.position])}.size"
+        return f"({size} >= {split.least_size:d} and {call}({self.listed(region.inputs)}))"
+
     def _machine_code(self, region: placement.Compiled, depth: int) -> None:
         writer, arguments, marks = self.writer, self.listed(region.inputs), None
         if writer.probe and (marks := writer.probe.marks(region)) is None:
@@ -265,7 +280,11 @@ class _Body:
         if region.lowers:
             otherwise = self._reserve(region, runtime.Session)
         self._start_clock(depth)
-        self.line(depth, f"results = {writer.constant(function)}({arguments})")
+        in_parts = region.lowers and self._in_parts(region, function)
+        self.line(
+            depth,
+            f"results = {f'{in_parts} or ' if in_parts else ''}{writer.constant(function)}({arguments})",
+        )
         call = f"{writer.constant(otherwise)}({arguments})"
         self.line(depth, f"({self._targets(region.outputs)}) = {call} if results is None else results")
         self.line(depth, "del results")
@@ -294,6 +313,7 @@ class _Body:
         open_session = self.writer.probe.session if self.writer.probe else runtime.Session
         if options.threads > 1 and least_batch(region):
             call = f"{constant(self._reserve(region, open_session))}({self.listed(region.inputs)})"
+            call = f"{in_parts} or {call}" if (in_parts := self._in_parts(region)) else call
             self._start_clock(depth)
             self.line(depth, f"({self._targets(region.outputs)}) = {call}")
             self._report(region, region.inputs, depth)
@@ -308,10 +328,15 @@ class _Body:
             return
         feeds = ", ".join(f"{constant(name)}: {self.name(value)}" for name, value in session.feeds.items())
         replay = f"{constant(functools.partial(runtime.replay, region))}({self.listed(region.inputs)})"
-        targets = self._targets(region.outputs)
+        in_parts, targets = self._in_parts(region), self._targets(region.outputs)
         guard = "_, " * (len(session.output_names) - len(region.outputs))
         constant(session)
         self._start_clock(depth)
+        if in_parts:
+            self.line(depth, f"if results := {in_parts}:")
+            self.line(depth + 1, f"({targets}), results = results, None")
+            self.line(depth, "else:")
+            depth += 1
         self.line(depth, "try:")
         self.line(
             depth + 1,

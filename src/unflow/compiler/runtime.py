@@ -60,7 +60,7 @@ class Threads(NamedTuple):
     """Whether no other region of the plan has threads. If one has, idle ones must not spin on its cores."""
 
 
-_ONE_THREAD = Threads(1, alone=True)
+ONE_THREAD = Threads(1, alone=True)
 
 
 class Session:
@@ -88,7 +88,7 @@ class Session:
         model, constants = g.model(region.inputs, self.output_names)
         used = {info.name for info in model.graph.input}
         self.feeds = {g.names[value]: value for value in region.inputs if g.names[value] in used}
-        threads = threads if region.is_heavy else _ONE_THREAD
+        threads = threads if region.is_heavy else ONE_THREAD
         for node in model.graph.node if profile else ():
             node.name = node.output[0]
         message = model.SerializeToString()
@@ -119,7 +119,7 @@ class Reserve:
         @functools.cache
         def session_or_none(threaded: bool) -> Session | None:
             try:
-                return open_session(region, threads if threaded else _ONE_THREAD, shared)
+                return open_session(region, threads if threaded else ONE_THREAD, shared)
             except Exception:
                 logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
                 return None

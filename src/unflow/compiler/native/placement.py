@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Sequence
 
 from unflow.compiler.native.rules import RULES, has_rule
 from unflow.compiler.partition import Region, Users, alternate, region_of, users_in
+from unflow.compiler.work import usual_work, weights_of
 from unflow.core import prims as p
-from unflow.core.prims.recurrent import Recurrent
-from unflow.core.sizes import Dim, Size
-from unflow.core.values import Apply, Block, Staged, is_staged, producer
+from unflow.core.values import Apply, Block, Staged, producer
 
 _FEWEST_STEPS = 24
 """So many are worth the 70 MB that LLVM takes, in a plan whose kernels do not load it anyway."""
@@ -24,7 +22,6 @@ _MOST_WEIGHTS = 2**20
 _WORK_A_STEP = 100_000
 """The multiplications on which a second thread saves what a step costs in ONNX Runtime."""
 _STEPS_A_CALL = 15
-_USUAL_LENGTH = 32
 _ONE_THREAD_FACTOR = 8
 _VIEWS = (p.regroup_p, p.reshape_p, p.slice_p, p.transpose_p, p.broadcast_p)
 """NumPy copies nothing for these, and machine code copies all that it hands on."""
@@ -65,7 +62,7 @@ def pays(steps: dict[Block, Sequence[Apply | Region]]) -> bool:
     saved = sum(
         (len(run.applies) - 1) * (_LOOP_WEIGHT if block.parent else 1)
         for block, run in runs
-        if _usual_work(run) <= _WORK_A_STEP * len(run.applies) // 4  # The steps cost more than the work.
+        if usual_work(run) <= _WORK_A_STEP * len(run.applies) // 4  # The steps cost more than the work.
     )
     if any(RULES[apply.primitive].uses_kernel for apply in applies):
         return len(applies) <= _MOST_WITH_KERNELS
@@ -87,27 +84,8 @@ def place(block: Block, steps: Sequence[Apply | Region], exported: set[Staged]) 
 
 
 def _fits(region: Region) -> bool:
-    heavy = [apply for apply in region.applies if apply.primitive.heavy]
-    weights = sum({id(x): x.size for apply in heavy for x in apply.operands if not is_staged(x)}.values())
-    is_small = len(region.applies) <= _LONGEST_RUN and weights <= _MOST_WEIGHTS
-    return is_small and all(map(has_rule, region.applies)) and _usual_work(region) <= _overhead(region)
-
-
-def _usual_work(region: Region) -> int:
-    """For a batch of one. Other sizes that only the run knows are taken for lengths."""
-    total = 0
-    for apply in region.applies:
-        inner: Sequence[Dim] = ()
-        if apply.primitive in (p.matmul, p.affine):
-            inner = apply.operands[0].shape[-1:]
-        elif isinstance(apply.primitive, Recurrent):
-            inner = apply.operands[3].shape[:1]
-        for x in apply.outputs:
-            sizes = *x.shape, *inner
-            unknown = {symbol for size in sizes if isinstance(size, Size) for symbol in size.symbols()}
-            lengths = [_USUAL_LENGTH] * (len(unknown) - 1)
-            total += math.prod([size for size in sizes if type(size) is int] + lengths)
-    return total
+    is_small = len(region.applies) <= _LONGEST_RUN and weights_of(region) <= _MOST_WEIGHTS
+    return is_small and all(map(has_rule, region.applies)) and usual_work(region) <= _overhead(region)
 
 
 def _host_runs(applies: list[Apply], users: Users, exported: set[Staged]) -> list[Apply | Region]:

@@ -1,0 +1,92 @@
+"""A large batch is shared among threads only where its rows do not affect each other."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tf_keras
+from oracle import MODES, assert_same, check, floats, load_graph, tf
+
+import unflow
+from unflow.compiler import plan, splitting
+
+W = floats(6, 6)
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """Any batch of eight rows is large. Lists whether each such call ran in parts."""
+    outcomes = []
+
+    def run_in_parts(*arguments):
+        outcomes.append((results := splitting.run_in_parts(*arguments)) is not None)
+        return results
+
+    monkeypatch.setattr(splitting, "_WORK_A_PART", 1)
+    monkeypatch.setattr(splitting, "_JOIN", 0)
+    monkeypatch.setattr(plan, "run_in_parts", run_in_parts)
+    monkeypatch.setitem(MODES, "machine", MODES["machine"]._replace(threads=3))
+    return outcomes
+
+
+def rows(x):
+    return tf.shape(x)[0]
+
+
+BY_ROWS = {
+    "dense": lambda x: tf.nn.softmax(tf.nn.relu(x @ W) @ W),
+    "attention": lambda x: tf.nn.softmax(tf.matmul(x @ W, x, transpose_b=True)) @ x,
+    "time first": lambda x: tf.cumsum(tf.transpose(x @ W, [1, 0, 2]))[1:],
+    "flattened": lambda x: tf.reshape(x @ W, [rows(x), -1]) @ floats(24, 2),
+    "with ones": lambda x: tf.concat([tf.reduce_max(x @ W, 1), tf.ones([rows(x), 2])], 1),
+    "convolved": lambda x: tf.nn.max_pool1d(tf.nn.conv1d(x, floats(3, 6, 2), 1, "SAME"), 2, 2, "VALID"),
+    "gathered": lambda x: tf.gather(x @ W, [3, 0], axis=1),
+}
+MIXING = {
+    "centred": lambda y: y - tf.reduce_mean(y, 0),
+    "summed": tf.cumsum,
+    "reversed": lambda y: y[::-1],
+    "shifted": lambda y: tf.concat([y[1:], y[:1]], 0),
+    "padded": lambda y: tf.pad(y, [[1, 0], [0, 0], [0, 0]])[:-1],
+    "by their number": lambda y: y / tf.cast(rows(y), tf.float32),
+    "by their place": lambda y: y * tf.cast(tf.range(rows(y)), tf.float32)[:, None, None],
+    "compared": lambda y: tf.matmul(y[:, 0], y[:, 1], transpose_b=True),
+    "softmax": lambda y: tf.transpose(tf.nn.softmax(tf.transpose(y))),
+    "regrouped": lambda y: tf.transpose(tf.reshape(y, [24, rows(y)])),
+    "as steps": lambda y: tf.nn.conv1d(tf.transpose(y, [1, 0, 2]), floats(3, 6, 2), 1, "SAME"),
+    "picked": lambda y: tf.gather(y, tf.cast(y[:, 0, 0] > 0, tf.int32)),
+    "with the first": lambda y: y + y[0],
+    "repeated": lambda y: tf.broadcast_to(y[:, 0, :1], [rows(y), rows(y)]),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_independent_rows_are_shared(shared, name):
+    check(BY_ROWS[name], floats(13, 4, 6), shapes=[[None, 4, 6]])
+    assert shared == [True, True]
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_rows_that_affect_each_other_get_the_whole_batchs_answer(shared, name):
+    check(lambda x: MIXING[name](x @ W), floats(13, 4, 6), shapes=[[None, 4, 6]])
+
+
+@pytest.mark.parametrize("layer", ["LSTM", "GRU"])
+def test_recurrent_layers_are_shared_among_concurrent_calls(shared, tmp_path, layer):
+    series = tf_keras.Input((None, 3), name="series")
+    model = tf_keras.Model(series, getattr(tf_keras.layers, layer)(4, name="y")(series))
+    model.save(tmp_path, save_format="tf")
+    loaded, batches = unflow.load(tmp_path, threads=2), [floats(size, 5, 3) for size in (8, 9, 30)] * 10
+    with ThreadPoolExecutor(4) as pool:
+        for x, got in zip(batches, pool.map(lambda x: loaded.predict({"series": x}), batches)):
+            assert_same(got["y"], model(x).numpy())
+    assert shared == [True] * 30
+
+
+def test_a_fault_in_one_part_is_told_of_the_whole_batch(shared):
+    with tf.Graph().as_default() as graph:
+        ids = tf.compat.v1.placeholder(tf.int32, [None], "ids")
+        tf.matmul(tf.gather(floats(5, 6), ids) ** 2, W, name="y")
+    with pytest.raises(unflow.Error, match=r"\[11\] = 7"):
+        load_graph(graph).run(["y"], {"ids": [0] * 11 + [7]})
+    assert shared == [False]
