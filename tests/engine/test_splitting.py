@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import tf_keras
 from oracle import MODES, assert_same, check, floats, load_graph, tf
