@@ -1,11 +1,12 @@
 """When the runtime's threads pay for a region of recurrent layers.
 
-Its LSTM gives each thread whole rows. Otherwise the threads meet at every step, and for a small layer
-that takes longer than the step.
+Its LSTM gives each thread whole rows. Otherwise the threads meet at every step. For a small layer, that
+gains a quarter on idle cores that share a cache, and can double the time on others.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from unflow.compiler.partition import Region
@@ -18,10 +19,32 @@ _CACHED_WEIGHTS = 2**18
 """More than these outgrow one core's cache."""
 _SHARED_STEP = 2**22
 """The multiplications in a step that is worth sharing."""
+_LAPS, _PERIOD = 8, 512
+_LEAST_GAIN = 0.9
+
+
+class Race:
+    """Now and then times a few calls on one thread and a few on all, and keeps to the quicker way."""
+
+    def __init__(self) -> None:
+        self._calls = itertools.count()
+        self._paces = [0.0] * (2 * _LAPS)
+        self._threads_won = False
+
+    def start(self) -> tuple[int, bool]:
+        """The call's lap, and whether it is to use threads."""
+        lap = next(self._calls) % _PERIOD
+        return lap, lap >= _LAPS if lap < 2 * _LAPS else self._threads_won
+
+    def finish(self, lap: int, pace: float) -> None:
+        if lap < 2 * _LAPS:
+            self._paces[lap] = pace
+            alone, threaded = (sorted(self._paces[at : at + _LAPS])[_LAPS // 2] for at in (0, _LAPS))
+            self._threads_won = threaded < _LEAST_GAIN * alone
 
 
 class LeastBatch(NamedTuple):
-    """Threads pay from `rows` on, along an axis of one of the region's inputs."""
+    """Threads are sure to pay from `rows` on, along an axis of one of the region's inputs."""
 
     position: int
     axis: int

@@ -7,13 +7,14 @@ import functools
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unflow.compiler.finiteness import Finiteness
-from unflow.compiler.parallelism import least_batch
+from unflow.compiler.parallelism import Race, least_batch
 from unflow.compiler.partition import Region
 from unflow.compiler.sharing import Shared
 from unflow.core.onnx_builder import Builder, Node
@@ -126,6 +127,7 @@ class Reserve:
 
         self._region, self._lock, self._session = region, threading.Lock(), session_or_none
         self._least = least_batch(region) if threads.number > 1 else None
+        self._race = Race()
 
     def open(self) -> None:
         with self._lock:
@@ -134,8 +136,16 @@ class Reserve:
 
     def __call__(self, *arguments: Array) -> Sequence[Array]:
         least = self._least
+        if least is None or arguments[least.position].shape[least.axis] >= least.rows:
+            return self._run(arguments, threaded=True)
+        (lap, threaded), started = self._race.start(), time.perf_counter()
+        results = self._run(arguments, threaded=threaded)
+        self._race.finish(lap, (time.perf_counter() - started) / max(1, sum(x.size for x in arguments)))
+        return results
+
+    def _run(self, arguments: Sequence[Array], *, threaded: bool) -> Sequence[Array]:
         with self._lock:
-            session = self._session(not least or arguments[least.position].shape[least.axis] >= least.rows)
+            session = self._session(threaded)
         if session:
             values = dict(zip(self._region.inputs, arguments))
             feeds = {name: values[value] for name, value in session.feeds.items()}
