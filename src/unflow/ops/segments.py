@@ -77,7 +77,9 @@ def segment_reduce(data: Array, ids: Array, *, combiner: str) -> Array:
         lengths = _lengths(ids, count, data.ndim).astype(data.dtype)
         return np.asarray((p.truncate_divide if is_integer(data.dtype) else p.divide).numpy(out, lengths))
     if combiner in ("min", "max"):
-        out[np.bincount(ids, minlength=count) == 0] = 0
+        is_empty = np.ones(count, bool)
+        is_empty[ids] = False
+        out[is_empty] = 0
     return out
 
 
