@@ -267,6 +267,8 @@ print("machine code" in sys.kept.plan())
         lambda x: tf.clip_by_value(x, -1, 1),
         lambda x: (tf.sign(x), tf.nn.relu(x) * 2),
         lambda x: tf.quantization.fake_quant_with_min_max_args(x),
+        lambda x: tf.nn.max_pool1d(x[:, :, None] * [1.0, -1.0], 3, 2, "SAME"),
+        lambda x: tf.nn.avg_pool1d(x[:, :, None] * np.float32(range(41)), 4, 3, "SAME"),
         lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[-1.0, 0.0, 0.5]),
     ],
 )

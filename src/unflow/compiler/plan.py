@@ -296,7 +296,7 @@ class _Body:
             return self._on_host(stream, depth)
         size = " + ".join(f"{self.name(x)}.size" for x in stream.inputs)
         self.line(depth, f"if {size} < {stream.least_input:d}:")
-        self._on_host(stream, depth + 1)
+        (self._region if stream.is_heavy else self._on_host)(stream, depth + 1)
         self.line(depth, "else:")
         deferred = Deferred(stream, functools.partial(writer.compile_region, stream, None, marks))
         self._start_clock(depth + 1)

@@ -15,7 +15,7 @@ from unflow.ops.math import Bucketize
 
 LARGE = 2**18
 """From this many elements on, one loop repays the memory that LLVM takes."""
-_SLOW_IN_NUMPY = {p.relu, p.leaky_relu, p.clip, p.sign, p.where, p.cumsum, Bucketize}
+_SLOW_IN_NUMPY = {p.relu, p.leaky_relu, p.clip, p.sign, p.where, p.cumsum, p.pool, Bucketize}
 _PASSES = {
     *(p.add, p.subtract, p.multiply, p.divide, p.maximum, p.minimum, p.negative, p.absolute, p.sqrt),
     *(p.floor, p.ceil, p.rint, p.cast, p.is_nan, p.is_inf, p.equal, p.not_equal, p.less, p.less_equal),
@@ -27,7 +27,7 @@ _FREE = {p.regroup_p, p.broadcast_p, p.sizes, p.iota}
 class Stream(Compiled):
     @property
     def place(self) -> str:
-        return "host or, for large inputs, machine code"
+        return f"{'onnx runtime' if self.is_heavy else 'host'} or, for large inputs, machine code"
 
     @property
     def least_input(self) -> int:
@@ -55,6 +55,9 @@ def gather_streams(
     for step in steps:
         if isinstance(step, Apply) and _streams(step):
             run.append(step)
+        elif isinstance(step, Region) and step.is_heavy and all(map(_streams, step.applies)):
+            close()
+            gathered.append(stream if _gains(stream := Stream(*step)) else step)
         else:
             close()
             gathered.append(step)

@@ -4,6 +4,7 @@ from unflow.compiler.native.rules import (  # noqa: F401
     arithmetic,
     columns,
     movement,
+    pools,
     products,
     recurrent,
     reductions,
