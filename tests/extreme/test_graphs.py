@@ -156,6 +156,15 @@ def test_a_node_with_wrong_attrs_or_inputs_is_refused(run, op, inputs, attrs, wo
         run(graph)
 
 
+@pytest.mark.parametrize("op", ["Sqrt", "Exp", "Sigmoid"])
+def test_an_op_on_floats_refuses_integers(run, op):
+    graph = graph_with_x()
+    add(graph.node, "whole", "Size", "x")
+    add(graph.node, "y", op, "whole")
+    with pytest.raises(unflow.Error, match="needs floats, not int32"):
+        run(graph)
+
+
 def test_a_loop_needs_no_frame_name(run):
     graph = endless_frame(tangled=False)
     next(node for node in graph.node if node.op == "Enter").attr.clear()

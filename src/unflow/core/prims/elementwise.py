@@ -72,6 +72,8 @@ class Elementwise(Primitive):
         operands = alike(*operands)
         if len(operands) == 2 and operands[0].dtype != operands[1].dtype:
             raise Error(f"{self.name} needs one dtype, not {operands[0].dtype} and {operands[1].dtype}")
+        if self in _FRACTIONAL and (dtype := type_of(operands[0]).dtype) is not None and dtype.kind in "biu":
+            raise Error(f"{self.name} needs floats, not {dtype}")
         return super().__call__(*operands, **params)
 
     def result(self, *operands: Tensor, **params: Any) -> Type:
@@ -292,3 +294,6 @@ def greater(x: Any, y: Any) -> Tensor:
 
 def greater_equal(x: Any, y: Any) -> Tensor:
     return less_equal(y, x)
+
+_FRACTIONAL = {divide, sqrt, exp, log, sin, cos, tanh, erf, erfc, sigmoid, softplus, elu}
+"""NumPy would turn integers into floats, against the result's type."""
