@@ -161,7 +161,7 @@ def soak(arguments, exported, scratch):
     faults = re.findall(
         r"^.* (?:ERROR|WARNING) (?!.*did not load).*|^Traceback", (scratch / "log").read_text(), re.M
     )
-    # The first lines are left out: Numba starts, and threads and their heaps are made.
+    # The first lines are left out: Numba starts, and some 20,000 requests fill the bounded caches.
     growth = statistics.median(memory[-3:]) / statistics.median(memory[2:5]) - 1 if survived else 0
     ended_well = survived and server.returncode == 0
     summary = counts() | {"faults logged": len(faults), "crashed": not ended_well, "growth": f"{growth:.1%}"}
@@ -174,7 +174,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10, help="(10)")
     parser.add_argument(
-        "--rate", type=float, default=50, help="requests a second, a quarter of them bad (50)"
+        "--rate", type=float, default=400, help="requests a second, a quarter of them bad (400)"
     )
     parser.add_argument("--swap-seconds", type=float, default=10, help="the pause between versions (10)")
     parser.add_argument("--folder", type=Path, help="keep the exported models here")
