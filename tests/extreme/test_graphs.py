@@ -165,6 +165,16 @@ def test_an_op_on_floats_refuses_integers(run, op):
         run(graph)
 
 
+@pytest.mark.parametrize("op", ["MatMul", "Pack"])
+def test_operands_of_two_dtypes_are_refused(run, op):
+    graph = graph_with_x()
+    add(graph.node, "ones", "Const", value=np.ones([1, 1], np.float32))
+    add(graph.node, "whole", "Const", value=np.ones([1, 1], np.int32))
+    add(graph.node, "y", op, "ones", "whole")
+    with pytest.raises(unflow.Error, match="one dtype, not float32 and int32"):
+        run(graph)
+
+
 def test_a_loop_needs_no_frame_name(run):
     graph = endless_frame(tangled=False)
     next(node for node in graph.node if node.op == "Enter").attr.clear()

@@ -13,7 +13,7 @@ from unflow.core.resources import Resource
 from unflow.core.sizes import CannotStage, Dim
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, as_tensor, is_typed
 from unflow.dtypes import DType
-from unflow.errors import Origin
+from unflow.errors import Error, Origin
 
 if TYPE_CHECKING:
     from unflow.core.onnx_builder import Builder
@@ -35,6 +35,8 @@ class Primitive:
     """Whether it is worth a call into ONNX Runtime on its own."""
     counts: Container[int] = ()
     """The positions of results that hold sizes, and so are neither negative nor huge."""
+    one_dtype = False
+    """Whether its operands must agree in dtype. NumPy would widen the result, against its type."""
     minds_resources = False
     """Whether it accounts for what it does to a resource. Any other may write to those it is given."""
     gradient: Callable[..., Tensor] | None = None
@@ -45,6 +47,8 @@ class Primitive:
 
     def __call__(self, *operands: Tensor, **params: Any) -> Tensor:
         operands = tuple(map(as_tensor, operands))
+        if self.one_dtype and len(found := {x.dtype for x in operands if is_typed(x)}) > 1:
+            raise Error(f"{self.name} needs one dtype, not {' and '.join(sorted(map(str, found)))}")
         trace = active.get() or taping.get()
         return self.evaluate(operands, params) if trace is None else trace.bind(self, operands, params)
 

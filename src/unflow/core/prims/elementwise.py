@@ -295,5 +295,6 @@ def greater(x: Any, y: Any) -> Tensor:
 def greater_equal(x: Any, y: Any) -> Tensor:
     return less_equal(y, x)
 
+
 _FRACTIONAL = {divide, sqrt, exp, log, sin, cos, tanh, erf, erfc, sigmoid, softplus, elu}
 """NumPy would turn integers into floats, against the result's type."""

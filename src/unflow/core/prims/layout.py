@@ -322,6 +322,7 @@ class Reverse(Movement):
 
 
 class Concat(Primitive):
+    one_dtype = True
     onnx_dtypes = ELEMENT_TYPES
 
     def numpy(self, *parts: Array, axis: int) -> Array:

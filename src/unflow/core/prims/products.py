@@ -18,7 +18,7 @@ class Matmul(Primitive):
     """Of operands with two axes or more. The leading axes broadcast."""
 
     onnx_dtypes = FLOATS
-    heavy = True
+    heavy = one_dtype = True
 
     def numpy(self, a: Array, b: Array) -> Array:
         return _matmul(a, b)

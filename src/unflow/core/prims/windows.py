@@ -77,7 +77,7 @@ class Conv(Primitive):
     """`w` is [*window, channels in a group, outputs]. A third operand, if any, is a bias."""
 
     onnx_dtypes = FLOAT32
-    heavy = True
+    heavy = one_dtype = True
 
     def numpy(self, x: Array, w: Array, *bias: Array, strides: Ints, dilations: Ints, pads: Pads) -> Array:
         def compute(x: Array, w: Array) -> Array:
@@ -119,7 +119,7 @@ class ConvTranspose(Primitive):
     """The transpose of an unpadded `conv` with the same `w`, which is [*window, outputs, channels]."""
 
     onnx_dtypes = FLOAT32
-    heavy = True
+    heavy = one_dtype = True
 
     def numpy(self, x: Array, w: Array, *, strides: Ints, dilations: Ints) -> Array:
         def compute(x: Array, w: Array) -> Array:
