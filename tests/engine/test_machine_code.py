@@ -289,3 +289,26 @@ def test_large_inputs_that_do_not_fit_name_their_node():
     with pytest.raises(unflow.Error) as caught:
         call(floats(300_000), floats(300_001))
     assert caught.value.node == "sum"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda words, fill: fill,
+        lambda words, fill: tf.where(tf.equal(tf.size(words), 2), fill, words),
+        lambda words, fill: tf.pad(words, [[1, 0]], constant_values=fill),
+        lambda words, fill: tf.concat([words, fill[None]], 0),
+    ],
+    ids=["alone", "chosen", "padding", "joined"],
+)
+def test_a_number_in_place_of_a_string_is_not_taken_for_an_address(tmp_path, build):
+    with tf.Graph().as_default() as graph:
+        words, fill = v1.placeholder(tf.string, [None], "w"), v1.placeholder(tf.string, [], "f")
+        tf.strings.to_hash_bucket_fast(build(words, fill), 9, name="y")
+    feeds = {"w": strings([b"a", b"b"]), "f": np.int64(8)}
+    graph_def = graph.as_graph_def()
+    for node in graph_def.node[:2]:
+        node.attr["dtype"].type = tf.as_dtype(feeds[node.name].dtype).as_datatype_enum
+    (tmp_path / "graph.pb").write_bytes(graph_def.SerializeToString())
+    with pytest.raises(unflow.Error):
+        unflow.load(tmp_path / "graph.pb").run(["y"], feeds)

@@ -54,6 +54,15 @@ def _is_readable(constant: Tensor) -> bool:
     return not constant.dtype.hasobject and (constant.flags.c_contiguous or constant.size <= _LARGEST_COPY)
 
 
+def _keeps_strings_apart(apply: Apply) -> bool:
+    """A string is an address here, so in a graph of wrong dtypes no number may pass for one."""
+    first, *others = (x.dtype.hasobject for x in operands_of(apply))
+    if apply.primitive in (p.sizes, p.size_check) or (first and all(others)):
+        return True
+    gives_strings = any(x.dtype.hasobject for x in apply.outputs)
+    return not any(others) and (not gives_strings or (first and apply.primitive is not p.pad_p))
+
+
 def has_rule(apply: Apply) -> bool:
     found, operands = RULES.get(apply.primitive), operands_of(apply)
     return bool(
@@ -62,5 +71,6 @@ def has_rule(apply: Apply) -> bool:
         and all(x.dtype in KINDS and x.ndim <= _HIGHEST_RANK for x in (*operands, *apply.outputs))
         and all(is_staged(x) or _is_readable(x) for x in operands)
         and operands[0].dtype in found.dtypes
+        and _keeps_strings_apart(apply)
         and (found.when is None or found.when(*apply.operands, **apply.params))
     )

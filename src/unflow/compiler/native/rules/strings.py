@@ -15,7 +15,7 @@ from unflow.compiler.rewrites.strings import with_string
 from unflow.core import prims as p
 from unflow.core.prims import hashes, numerals, tables, text
 from unflow.core.prims.columns import hash_columns, parse_columns
-from unflow.dtypes import DType, float32, float64, int32, int64, uint8, uint64
+from unflow.dtypes import DType, float32, float64, int32, int64, string, uint8, uint64
 from unflow.kernels import numerals as numeral_kernels
 from unflow.kernels import text as text_kernels
 from unflow.kernels.farmhash import hash_runs
@@ -38,7 +38,7 @@ def scalar(m: Machine, x: Number) -> Grid:
     return m.listed([x], int64, ())
 
 
-@rule(p.pack, uses_kernel=True)
+@rule(p.pack, dtypes={string}, uses_kernel=True)
 def pack(m: Machine, x: Grid) -> list[Grid]:
     strings, spans = m.stored(x).flat(), m.empty([x.size], int64)
     sources, scratch = m.empty([x.size], int64), m.empty([2], int64)
