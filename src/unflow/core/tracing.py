@@ -47,13 +47,17 @@ class Primitive:
 
     def __call__(self, *operands: Tensor, **params: Any) -> Tensor:
         operands = tuple(map(as_tensor, operands))
-        if self.one_dtype and len(found := {x.dtype for x in operands if is_typed(x)}) > 1:
-            raise Error(f"{self.name} needs one dtype, not {' and '.join(sorted(map(str, found)))}")
+        if self.one_dtype:
+            self.require_one_dtype(*operands)
         trace = active.get() or taping.get()
         return self.evaluate(operands, params) if trace is None else trace.bind(self, operands, params)
 
     def __repr__(self) -> str:
         return self.name
+
+    def require_one_dtype(self, *operands: Tensor) -> None:
+        if len(found := {x.dtype for x in operands if is_typed(x)}) > 1:
+            raise Error(f"{self.name} needs one dtype, not {' and '.join(sorted(map(str, found)))}")
 
     def evaluate(self, operands: tuple[Tensor, ...], params: dict[str, Any]) -> Tensor:
         result = self.numpy(*operands, **params)

@@ -19,6 +19,7 @@ def _llvm() -> Any:
     return binding
 
 
+@functools.cache
 def register_lanes() -> int:
     """The floats that this processor multiplies at once."""
     return 16 if _llvm().get_host_cpu_features().get("avx512f") else 8

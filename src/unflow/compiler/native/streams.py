@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 from unflow.compiler.native.placement import Compiled
 from unflow.compiler.native.rules import has_rule
@@ -45,24 +47,21 @@ def gather_streams(
 ) -> list[Apply | Region]:
     users = users_in(block)
     gathered: list[Apply | Region] = []
-    run: list[Apply] = []
-
-    def close() -> None:
-        stream = Stream(*region_of(run.copy(), users, exported))
-        gathered.extend([stream] if _gains(stream) else run)
-        run.clear()
-
-    for step in steps:
-        if isinstance(step, Apply) and _streams(step):
-            run.append(step)
-        elif isinstance(step, Region) and step.is_heavy and all(map(_streams, step.applies)):
-            close()
-            gathered.append(stream if _gains(stream := Stream(*step)) else step)
+    for in_run, group in itertools.groupby(steps, lambda step: isinstance(step, Apply) and _streams(step)):
+        if in_run:
+            run = cast(list[Apply], list(group))
+            stream = Stream(*region_of(run, users, exported))
+            gathered += [stream] if _gains(stream) else run
         else:
-            close()
-            gathered.append(step)
-    close()
+            gathered += map(_as_stream, group)
     return gathered
+
+
+def _as_stream(step: Apply | Region) -> Apply | Region:
+    """A region whose only heavy steps are pools."""
+    if not (isinstance(step, Region) and step.is_heavy and all(map(_streams, step.applies))):
+        return step
+    return stream if _gains(stream := Stream(*step)) else step
 
 
 def _streams(apply: Apply) -> bool:

@@ -21,7 +21,7 @@ from unflow.core.prims.shapes import (
 )
 from unflow.core.sizes import CannotStage, Size, larger, same, smaller
 from unflow.core.tracing import Primitive
-from unflow.core.values import Staged, Tensor, Type, is_staged, is_typed, type_of
+from unflow.core.values import Staged, Tensor, Type, is_staged, type_of
 from unflow.dtypes import Array, DType, bool_, float32, float64, int32, int64
 from unflow.errors import Error
 from unflow.kernels import elementary
@@ -120,8 +120,7 @@ class Division(Elementwise):
 class Where(Elementwise):
     def __call__(self, condition: Any, x: Any, y: Any) -> Tensor:
         x, y = alike(x, y)
-        if is_typed(x, y) and x.dtype != y.dtype:
-            raise Error(f"{self.name} needs one dtype, not {x.dtype} and {y.dtype}")
+        self.require_one_dtype(x, y)
         return Primitive.__call__(self, condition, x, y)
 
     def lowers(self, condition: Tensor, x: Tensor, y: Tensor) -> bool:

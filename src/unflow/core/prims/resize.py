@@ -65,9 +65,8 @@ def step_between(before: int, after: int, align_corners: bool) -> np.float32:
 def round_away(x: Array) -> Array:
     """C's rounding, which takes halves away from zero."""
     kind = x.dtype.type
-    moved = np.asarray(
-        np.copysign(np.nextafter(kind(0.5), kind(0)), x)
-    )  # A full half would carry 0.49999997.
+    nearly_half = np.nextafter(kind(0.5), kind(0))  # A full half would carry 0.49999997.
+    moved = np.asarray(np.copysign(nearly_half, x))
     moved += x
     return np.trunc(moved, out=moved)
 
