@@ -11,21 +11,13 @@ from unflow.compiler.partition import Region
 from unflow.core import prims as p
 from unflow.core.prims import fused
 from unflow.core.prims.recurrent import Recurrent
+from unflow.core.prims.reductions import Reduction
 from unflow.core.prims.shapes import Formula
 from unflow.core.sizes import Size, same
 from unflow.core.values import Apply, Staged, Tensor, is_staged, is_typed
 
 Axes: TypeAlias = Sequence[int | None]
 
-_REDUCTIONS = (
-    p.reduce_sum,
-    p.reduce_mean,
-    p.reduce_prod,
-    p.reduce_max,
-    p.reduce_min,
-    p.reduce_all,
-    p.reduce_any,
-)
 _MOST_TRIES = 3
 """The batch comes second where time comes first."""
 _TAKE_A_SHAPE = (p.reshape_p, p.broadcast_p)
@@ -118,7 +110,7 @@ class _Proof:
             sides = (old[:before], new[:axis]), (old[before + 1 :], new[axis + 1 :])
             _require(any(same(math.prod(a), math.prod(b)) for a, b in sides))  # The other side then agrees.
             return [before, *rest]
-        if primitive in _REDUCTIONS:
+        if isinstance(primitive, Reduction):
             return [[each for each in range(first.ndim) if each not in params["axes"]][axis]]
         if primitive in (p.slice_p, p.concat_p, p.reverse_p, p.cumsum):
             _require(axis not in params.get("axes", [params.get("axis")]))
