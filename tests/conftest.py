@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # TensorFlow turns oneDNN on for some processors only, and its kernels differ at the edges.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+# A channel that an earlier test left open would start gRPC's threads in each forked child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import urllib.error
@@ -16,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from batch.models import as_csv, assert_ranked, many_rows, ranker
-from serving.harness import free_port
+from serving.harness import environment, free_port
 from serving.models import plus
 
 import unflow.ray
@@ -45,6 +46,31 @@ if os.getpid() != {driver}:
 
     Scorer.score = dying
 """
+
+# In place of a cluster, Ray starts many processes that do nothing, on one core, so that they race.
+BESIDE_GRPC = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import grpc, ray, unflow.ray
+from ray._private import services
+
+channel = grpc.insecure_channel("127.0.0.1:{port}")
+search = os.pathsep.join(["/absent"] * 2000 + [os.environ["PATH"]])  # It delays `exec`.
+
+def start(*_, **__):
+    started = [services.start_ray_process(["true"], "idle", False, {{"PATH": search}}) for _ in range(30)]
+    print({{each.process.wait() for each in started}})
+
+ray.init = start
+unflow.ray.init()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="gRPC's poller is another one elsewhere")
+def test_rays_processes_start_though_a_grpc_channel_is_open():
+    command = [sys.executable, "-c", BESIDE_GRPC.format(port=free_port())]
+    env = environment(GRPC_ENABLE_FORK_SUPPORT=None)
+    assert subprocess.check_output(command, env=env, text=True) == "{0}\n"
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -31,7 +32,7 @@ def init(address: str = "local", **options: Any) -> None:
     # finds the address by a socket to 8.8.8.8. A driver that joins a cluster takes its node's address.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, services
     from ray._private.node import Node
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # It is read once, and Ray may have been imported before.
@@ -45,9 +46,13 @@ def init(address: str = "local", **options: Any) -> None:
             "resources": resources,
             "include_dashboard": False,
         }
+    # Ray forks to start its processes. If a gRPC channel is open here, gRPC starts its threads again in the
+    # child, and they abort it on finding their descriptors closed. `exec` closes those in any case.
+    popen = services.ConsolePopen
+    spawn = functools.partialmethod(popen.__init__, close_fds=False)
     # Even with the dashboard and usage reports off, Ray starts the dashboard's process, whose one task is
     # then to ask three clouds' metadata servers where it is. No option prevents that.
-    with mock.patch.object(Node, "start_api_server"):
+    with mock.patch.object(Node, "start_api_server"), mock.patch.object(popen, "__init__", spawn):
         try:
             ray.init(address, **options)
         except (ConnectionError, ValueError) as error:
