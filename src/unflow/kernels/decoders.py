@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unflow.kernels.jit import OutFloat64s, OutInt64s, OutInt64s2, kernel, subroutine
+from unflow.kernels.jit import OutFloat64s, OutInt64s, OutInt64s2, allocating_kernel, kernel, subroutine
 
 Float64s2: TypeAlias = Any
 OutFloat64s2: TypeAlias = Any
@@ -23,7 +23,7 @@ def _weakest(totals: Any, count: int) -> int:
     return weakest
 
 
-@kernel
+@allocating_kernel
 def beam_search(scores: Float64s2, width: int, paths: OutInt64s2, log_probabilities: OutFloat64s) -> int:
     """CTC's prefix search over log probabilities [time, class], whose last class is the blank.
 

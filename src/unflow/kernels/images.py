@@ -14,6 +14,7 @@ from unflow.kernels.jit import (
     OutFloat32s,
     OutFloat32s2,
     OutInt32s,
+    allocating_kernel,
     kernel,
     subroutine,
 )
@@ -127,7 +128,7 @@ def _drop_top(heap: OutInt32s, remaining: int, scores: Float32s, by_index: bool)
     _rise(heap, hole, heap[remaining], scores, by_index)
 
 
-@kernel
+@allocating_kernel
 def suppress(
     boxes: Float32s2,
     are_overlaps: bool,
@@ -185,7 +186,7 @@ def suppress(
                 waiting += 1
 
 
-@kernel
+@allocating_kernel
 def partition(scores: Float32s, order: OutInt32s) -> None:
     """Quicksort by falling score down to runs of 16, which is all that reorders ties in C++'s `std::sort`."""
     pending = [(0, len(order), 2 * int(math.log2(max(len(order), 1))))]

@@ -15,6 +15,11 @@ def word_at(data: Any, at: Any) -> Any:
     return int.from_bytes(data[at : at + 8], sys.byteorder, signed=True)
 
 
+def trailing_zeros(word: Any) -> Any:
+    """Of an int64, in which 0 has 64."""
+    return (int(word) & -int(word)).bit_length() - 1 if word else 64
+
+
 def float_at(address: Any, index: Any) -> Any:
     """Element `index` of the float32 array at `address`, for a kernel that reads any number of arrays."""
     return ctypes.c_float.from_address(address + 4 * index).value
@@ -40,6 +45,9 @@ def register() -> None:
         return builder.load(
             builder.bitcast(builder.gep(array.data, arguments[1:]), word.as_pointer()), align=1
         )
+
+    def count_zeros(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
 
     def load_float(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         floats = builder.inttoptr(arguments[0], context.get_value_type(types.float32).as_pointer())
@@ -75,5 +83,7 @@ def register() -> None:
     extending.lower_builtin(add_lanes, types.Array, *[types.int64] * 3, types.float32)(add_vector)
     extending.type_callable(float_at)(lambda context: lambda address, index: types.float32)
     extending.lower_builtin(float_at, types.int64, types.int64)(load_float)
+    extending.type_callable(trailing_zeros)(lambda context: lambda word: types.int64)
+    extending.lower_builtin(trailing_zeros, types.int64)(count_zeros)
     extending.type_callable(word_at)(lambda context: lambda data, at: types.int64)
     extending.lower_builtin(word_at, types.Array, types.int64)(load)

@@ -53,8 +53,8 @@ def subroutine(function: F) -> F:
 
 
 class Kernel:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], allocates: bool) -> None:
+        self._function, self._allocates = function, allocates
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled(*arguments)
@@ -69,7 +69,9 @@ class Kernel:
             _numba_type(numba.types, text) for name, text in annotations.items() if name != "return"
         )
         with _lock:
-            dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(self._function)
+            dispatcher = numba.njit(
+                self._function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=self._allocates
+            )
             with contextlib.suppress(RuntimeError, AttributeError):  # No folder can be written to.
                 dispatcher.enable_caching()
                 # Numba would watch the kernel's own file alone, and not those of its subroutines.
@@ -140,8 +142,13 @@ def _compile(dispatcher: Any, signature: Any) -> None:
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
-    """Its module needs `from __future__ import annotations`."""
-    return Kernel(function)
+    """It cannot make arrays. Its module needs `from __future__ import annotations`."""
+    return Kernel(function, allocates=False)
+
+
+def allocating_kernel(function: Callable[..., Any]) -> Kernel:
+    """It counts references to arrays, so each call of a subroutine may cost it several atomic operations."""
+    return Kernel(function, allocates=True)
 
 
 def _numba_type(types: Any, annotation: str) -> Any:

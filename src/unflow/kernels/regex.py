@@ -12,7 +12,16 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
-from unflow.kernels.jit import Bytes, Int64s, Int64s2, OutBools, OutBytes, OutInt64s, kernel, subroutine
+from unflow.kernels.jit import (
+    Bytes,
+    Int64s,
+    Int64s2,
+    OutBools,
+    OutBytes,
+    OutInt64s,
+    allocating_kernel,
+    subroutine,
+)
 from unflow.kernels.spans import length_of, span, start_of
 
 STEP, FORK, BEHIND, AHEAD, BOUNDARY, SAVE, MATCH = range(7)
@@ -135,7 +144,7 @@ def _copy(out: Any, used: Any, source: Any, start: Any, stop: Any) -> Any:
     return used + stop - start
 
 
-@kernel
+@allocating_kernel
 def match_at_start(
     data: Bytes,
     spans: Int64s,
@@ -165,7 +174,7 @@ def match_at_start(
     return 0
 
 
-@kernel
+@allocating_kernel
 def replace(
     data: Bytes,
     spans: Int64s,

@@ -13,7 +13,7 @@ import numpy as np
 
 from unflow.dtypes import Array
 from unflow.errors import InputError
-from unflow.kernels.jit import Bytes, Int64s2, kernel, subroutine
+from unflow.kernels.jit import Bytes, Int64s2, allocating_kernel, kernel, subroutine
 
 MOST_VALUES = 10_000_000
 HARMLESS_BYTES = 2 * MOST_VALUES
@@ -86,7 +86,7 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, Any]:
     return at, value & 0xFFFFFFFF
 
 
-@kernel
+@allocating_kernel
 def _count_fields(data: Bytes, nesting: Int64s2) -> int:
     """The strings and messages. What is damaged is left for the parser to refuse."""
     ends, kinds = np.full(_MAX_DEPTH, len(data)), np.zeros(_MAX_DEPTH, np.int64)

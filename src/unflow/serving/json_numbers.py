@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unflow.kernels.intrinsics import trailing_zeros, word_at
 from unflow.kernels.jit import Bytes, OutFloat64s, OutInt64s, OutInt64s2, kernel, subroutine
 from unflow.serving import census
 from unflow.serving.json_tensors import Block
@@ -26,7 +27,9 @@ def parse(body: bytes) -> Any:
     """The document with Blocks for such arrays, or None if they are not most of it."""
     values = np.empty(len(body) // 2 + 1)
     table = np.empty((len(body) // _MIN_BYTES + 1, _SIZES + _MAX_RANK), np.int64)
-    rows = table[: _scan(np.frombuffer(body, np.uint8), values, table)].tolist()
+    rows = table[
+        : _scan(np.frombuffer(body, np.uint8), values, table, np.empty(_MAX_RANK, np.int64))
+    ].tolist()
     if sum(row[_END] - row[_START] for row in rows) < len(body) // 2:
         return None
     blocks: list[Block] = []
@@ -51,30 +54,35 @@ def _at(text: Bytes, index: int) -> Any:
 
 
 @subroutine
-def _digits(text: Bytes, index: int, number: int) -> tuple[int, int, int]:
-    """Append digits to a number while it has room. Returns their end, the number and how many fitted."""
-    first = index
-    while number < 10**10 and index + 8 <= len(text):  # Eight at once, as the bytes of one integer.
-        word: Any = 0
-        for place in range(8):
-            word |= np.int64(text[np.uint64(index + place)]) << 8 * place
-        word ^= 0x3030303030303030
-        if (word | word + 0x0606060606060606) & ~0x0F0F0F0F0F0F0F0F:
-            break
-        word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF
-        word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF
-        number = number * 10**8 + ((word * 10000 + (word >> 32)) & 0xFFFFFFFF)
+def _word(text: Bytes, index: int) -> Any:
+    """Eight bytes as one integer, with zeros past the end."""
+    if index + 8 <= len(text):
+        return word_at(text, index)
+    word: Any = 0
+    for place in range(8):
+        word |= _at(text, index + place) << 8 * place
+    return word
+
+
+@subroutine
+def _digits(text: Bytes, index: int, number: float) -> tuple[int, float, int]:
+    """Append digits to a number while they matter. Returns their end, the number and how many it took.
+
+    It takes up to eight at once, since a branch on each would be mispredicted once for every number.
+    """
+    taken = 0
+    while True:
+        word = _word(text, index) ^ 0x3030303030303030
+        count = trailing_zeros((word | word + 0x0606060606060606) & ~0x0F0F0F0F0F0F0F0F) >> 3
+        if number < 1e25:
+            word = word << 32 - 4 * count << 32 - 4 * count  # One shift by 64 would be undefined.
+            word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF
+            word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF
+            number = number * _POWERS[np.uint64(count)] + ((word * 10000 + (word >> 32)) & 0xFFFFFFFF)
+            taken += count
+        if count < 8:
+            return index + count, number, taken
         index += 8
-    while number < 10**17:
-        digit = _at(text, index) - _ZERO
-        if np.uint64(digit) > np.uint64(9):
-            return index, number, index - first
-        number = number * 10 + digit
-        index += 1
-    fitted = index - first
-    while np.uint64(_at(text, index) - _ZERO) <= np.uint64(9):
-        index += 1
-    return index, number, fitted
 
 
 @subroutine
@@ -82,9 +90,10 @@ def _number(text: Bytes, index: int) -> tuple[int, float, bool]:
     """Where it ends, or -1; its value, good to a few units of float64; whether that is an exact integer."""
     negative = _at(text, index) == _MINUS
     begin = index + negative
-    index, mantissa, fitted = begin + 1, _at(text, begin) - _ZERO, 1
-    if np.uint64(mantissa) > np.uint64(9) or _at(text, index) != _POINT:
-        index, mantissa, fitted = _digits(text, begin, 0)
+    digit = _at(text, begin) - _ZERO
+    index, mantissa, fitted = begin + 1, float(digit), 1
+    if np.uint64(digit) > np.uint64(9) or _at(text, index) != _POINT:
+        index, mantissa, fitted = _digits(text, begin, 0.0)
     valid = index == begin + 1 or (index > begin and _at(text, begin) != _ZERO)
     power, whole = index - begin - fitted, mantissa < 2**53
     if _at(text, index) == _POINT:
@@ -94,7 +103,8 @@ def _number(text: Bytes, index: int) -> tuple[int, float, bool]:
     if _at(text, index) | 0x20 == _E:
         sign = _at(text, index + 1)
         begin = index + 1 + (sign == _MINUS) + (sign == _PLUS)
-        index, exponent, _ = _digits(text, begin, 0)
+        index, large, _ = _digits(text, begin, 0.0)
+        exponent = int(min(large, 1e15))
         power, whole, valid = (
             power + (-exponent if sign == _MINUS else exponent),
             False,
@@ -118,10 +128,12 @@ def _non_finite(text: Bytes, index: int) -> tuple[int, float, bool]:
 
 
 @subroutine
-def _array(text: Bytes, index: int, values: OutFloat64s, count: int, row: OutInt64s) -> tuple[int, bool]:
+def _array(
+    text: Bytes, index: int, values: OutFloat64s, count: int, row: OutInt64s, seen: OutInt64s
+) -> tuple[int, bool]:
     """Read the array at `index` if it is a full grid of numbers. Returns how far it got, too."""
     row[_START], row[_FIRST] = index, count
-    sizes, seen = row[_SIZES:], np.zeros(_MAX_RANK, np.int64)
+    sizes = row[_SIZES:]
     sizes[:] = 0
     depth, rank, whole, after_item = 0, 0, True, False
     while index < len(text):
@@ -169,16 +181,17 @@ def _array(text: Bytes, index: int, values: OutFloat64s, count: int, row: OutInt
 
 
 @kernel
-def _scan(text: Bytes, values: OutFloat64s, table: OutInt64s2) -> int:
+def _scan(text: Bytes, values: OutFloat64s, table: OutInt64s2, seen: OutInt64s) -> int:
     """Fill a row of the table for each array, and return how many.
 
     Both have room for all: a number and its comma take two bytes, and an array `_MIN_BYTES`.
+    `seen` is room to count the items at each depth.
     """
     index, count, rows = 0, 0, 0
     while index < len(text):
         if text[index] == _OPEN:
             row = table[rows]
-            index, is_grid = _array(text, index, values, count, row)
+            index, is_grid = _array(text, index, values, count, row, seen)
             if is_grid and index - row[_START] >= _MIN_BYTES:
                 count += row[_COUNT]
                 rows += 1
