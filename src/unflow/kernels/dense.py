@@ -19,6 +19,7 @@ from unflow.kernels.jit import (
     OutFloat32s,
     OutFloat64s,
     OutInt32s,
+    allocating_kernel,
     kernel,
     subroutine,
 )
@@ -108,7 +109,7 @@ def reducer(kind: str, how: int) -> Kernel:
 
     reduce.__annotations__.update(x=kind, out=f"Out{kind}")
     reduce.__qualname__ = f"reduce_{kind}_{how}"  # It names the file of the cache.
-    return kernel(reduce)
+    return allocating_kernel(reduce)
 
 
 @subroutine
