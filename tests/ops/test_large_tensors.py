@@ -24,6 +24,7 @@ IN_DOUBLE = {
     "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
     "Erf": scipy.special.erf,
     "Erfc": scipy.special.erfc,
+    "Erfinv": scipy.special.erfinv,
     "Tan": np.tan,
     "Atan": np.arctan,
     "Asin": np.arcsin,
@@ -49,6 +50,15 @@ def assert_to_the_last_places(got, function, *inputs):
 def test_functions_are_right_to_the_last_places(name):
     function = getattr(tf.nn if name == "Elu" else tf.math, name.lower())
     assert_to_the_last_places(run(function, NUMBERS), IN_DOUBLE[name], NUMBERS)
+
+
+def test_erfinv_is_right_up_to_its_poles():
+    x = np.float32(1 - np.geomspace(2**-24, 1, MANY))
+    assert_to_the_last_places(run(tf.math.erfinv, x), scipy.special.erfinv, x)
+
+
+def test_a_histogram_counts_every_block():
+    check(lambda x: tf.histogram_fixed_width(x, [-2.0, 3.0], 7), floats(3 * MANY + 5))
 
 
 def test_softplus_keeps_its_tail_on_the_runtime():

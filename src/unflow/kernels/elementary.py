@@ -32,6 +32,16 @@ ERFC = (
     0.28282788, 0.2820659, 0.0,
 )  # fmt: skip
 """erfc(x) exp(x^2) in 2 / (2 + x), for x from 0 to 10.2."""
+_ERFINV_MIDDLE = (
+    -8.791057e-9, 2.3232644e-8, 4.6617066e-7, -3.4627049e-6, -4.9633477e-6, 2.1834444e-4, -0.0012527419,
+    -0.004177387, 0.24664028, 1.5014094,
+)  # fmt: skip
+"""erfinv(x) / x in w - 2.5, for w = -log(1 - x^2) up to 5."""
+_ERFINV_TAIL = (
+    -2.0012743e-4, 1.0270183e-4, 0.0013491345, -0.0036756548, 0.0057394635, -0.007621669, 0.009438936,
+    1.001674, 2.8329768,
+)  # fmt: skip
+"""The same in sqrt(w) - 3, for the rest."""
 _ATAN = (
     -0.0024235062, 0.01365569, -0.036115516, 0.0627118, -0.086669385, 0.11036391, -0.14278908, 0.19999756,
     -0.3333333, 1.0,
@@ -183,6 +193,15 @@ def erfc(x: Float32s, out: OutFloat32s) -> None:
         lost = high * high - z * z + (z - high) * (z + high)  # In rounding z * z, which exp would magnify.
         tail = _polynomial(ERFC, _TWO / (_TWO + z)) * (_ONE - lost) * _exp(-z * z)
         out[at] = _TWO - tail if x[at] < _ZERO else tail
+
+
+@kernel
+def erfinv(x: Float32s, out: OutFloat32s) -> None:
+    for at in range(len(out)):
+        w = -_log((_ONE - x[at]) * (_ONE + x[at]))
+        middle = _polynomial(_ERFINV_MIDDLE, w - float32(2.5))
+        tail = _polynomial(_ERFINV_TAIL, math.sqrt(w) - float32(3))
+        out[at] = x[at] * (middle if w < float32(5) else w if w == _INF else tail) + _ZERO
 
 
 @kernel

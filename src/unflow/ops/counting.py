@@ -31,6 +31,9 @@ from unflow.ops.sparse import Sparse, check_inside, check_sparse, sparse_types, 
 
 _COUNT_OUTPUTS = "output_indices output_values output_dense_shape"
 
+_IN_CACHE = 2**15
+"""The temporaries for this many values stay in the cache."""
+
 
 @host(lambda x, *, dtype: [Type(x.dtype, (None,)), Type(dtype, x.shape[:1])])
 def unique(x: Array, *, dtype: DType) -> tuple[Array, Array]:
@@ -279,8 +282,13 @@ def histogram(values: Array, limits: Array, count: Array, *, dtype: DType) -> Ar
         raise Error(f"cannot divide the range {limits} into {bins} bins")
     if (values != values).any():
         raise Error("the values of a histogram cannot be NaN")
-    places = (values.ravel().astype(float64) - low) / step
-    return np.bincount(places.clip(0, bins - 1).astype(int64), minlength=bins).astype(dtype)
+    counts, flat, size = np.zeros(bins, dtype), values.ravel(), max(_IN_CACHE, bins)
+    for start in range(0, len(flat), size):
+        places = flat[start : start + size].astype(float64)
+        places -= low
+        places /= step
+        counts += np.bincount(places.clip(0, bins - 1, places).astype(int64), minlength=bins)
+    return counts
 
 
 @op

@@ -9,7 +9,7 @@ import numpy as np
 
 from unflow import extras
 from unflow.core import prims as p
-from unflow.core.prims.quickening import mapped
+from unflow.core.prims.quickening import mapped, quickened
 from unflow.core.values import Tensor
 from unflow.dtypes import Array
 from unflow.kernels import elementary
@@ -56,7 +56,7 @@ _FORMULAS: dict[str, Formula] = {
     "Zeta": _zeta,
     "Igamma": lambda s, a, x: np.where(x == 0, 0, np.where(a <= 0, np.nan, s.gammainc(a, x))),
     "Igammac": lambda s, a, x: np.where(a <= 0, np.nan, s.gammaincc(a, x)),
-    "Erfinv": lambda s, x: s.erfinv(x),
+    "Erfinv": lambda s, x: quickened(s.erfinv, elementary.erfinv)(x),
     "Ndtri": lambda s, x: s.ndtri(x),
     "Dawsn": lambda s, x: s.dawsn(x),
     "Expint": lambda s, x: np.where((x < 0) | (x == np.inf), np.nan, s.expi(x)),

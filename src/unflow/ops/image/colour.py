@@ -50,7 +50,7 @@ def _pure_colour(hue: Array) -> list[Array]:
     sixths = hue * number(6)
     red, green, blue = (np.abs(sixths - number(centre)) for centre in (3, 2, 4))
     ramps = red - number(1), number(2) - green, number(2) - blue
-    return [np.minimum(np.maximum(ramp, number(0)), number(1)) for ramp in ramps]
+    return [ramp.clip(number(0), number(1), ramp) for ramp in ramps]
 
 
 @op
