@@ -139,6 +139,77 @@ def test_the_smallest_jpegs_and_crops_are_tensorflows(size, subsampling):
     check_once(build, saved(picture(*size), "JPEG", subsampling=subsampling))
 
 
+def jpeg_segment(marker, contents):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(contents) + 2) + contents
+
+
+def jpeg_views(x):
+    return (
+        [raw.DecodeJpeg(contents=x, ratio=ratio) for ratio in (1, 2)],
+        raw.DecodeAndCropJpeg(contents=x, crop_window=[1, 2, 5, 9]),
+        raw.ExtractJpegShape(contents=x),
+    )
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        b"stray",
+        b"\xff\xff\0\xff\xd0",
+        jpeg_segment(0xE0, b"JFIF\0"),
+        jpeg_segment(0xE0, b"JFIF\0\2\1" + bytes(7)),
+        jpeg_segment(0xE1, b"Exif\0\0" + saved(picture(3, 3), "JPEG")),
+        jpeg_segment(0xE2, b"ICC_PROFILE\0"),
+        jpeg_segment(0xEE, b"Adobe"),
+        jpeg_segment(0xEE, b"Adobe" + bytes(6) + b"\7"),
+    ],
+    ids=["stray", "fill", "short JFIF", "JFIF 2", "thumbnail", "short ICC", "short Adobe", "odd transform"],
+)
+@pytest.mark.parametrize("options", [{}, {"keep_rgb": True}])
+def test_stray_bytes_and_odd_metadata_in_a_jpeg_are_passed_over(extra, options):
+    data = saved(picture(), "JPEG", **options)
+    check_once(jpeg_views, data.replace(b"\xff\xdb", extra + b"\xff\xdb", 1))
+
+
+def test_a_jpeg_with_only_warnings_is_decoded():
+    data = saved(picture(30, 30), "JPEG")
+    check_once(jpeg_views, data[:-200] + data[-2:])
+    check_once(jpeg_views, data[:-2] + b"\1" * 30 + data[-2:])
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_an_error_in_a_jpeg_counts_after_a_warning_too(progressive):
+    data = saved(picture(30, 30), "JPEG", progressive=progressive)
+    at = data.index(b"\xff\xda") + 20
+    check_once(lambda x: raw.DecodeJpeg(contents=x), data[:at] + b"\xff\xd8" + data[at:], fails=True)
+
+
+def test_a_truncated_jpeg_that_is_filled_up_with_zeros_is_an_error():
+    data = saved(picture(30, 30), "JPEG")[:-200] + bytes(2000)
+    check_once(lambda x: raw.DecodeJpeg(contents=x), data, fails=True)
+
+
+def test_a_lossless_jpeg_is_an_error():
+    data = saved(picture(), "JPEG").replace(b"\xff\xc0", b"\xff\xc3", 1)
+    check_once(lambda x: raw.ExtractJpegShape(contents=x), data, fails=True)
+
+
+def test_a_jpeg_of_very_many_scans_is_refused():
+    data = saved(picture(), "JPEG", progressive=True)
+    data = data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 500 + data[-2:]
+    with tf.Graph().as_default() as graph:
+        image = raw.DecodeJpeg(contents=data)
+    with pytest.raises(unflow.Error, match="510 scans is over the limit of 500"):
+        load_graph(graph).run([image.name])
+
+
+def test_an_image_too_wide_for_a_jpeg_is_refused():
+    with tf.Graph().as_default() as graph:
+        data = raw.EncodeJpeg(image=tf.zeros([1, 65_501, 1], tf.uint8))
+    with pytest.raises(unflow.Error, match="sides are at most 65500"):
+        load_graph(graph).run([data.name])
+
+
 def test_bytes_after_a_jpeg_are_ignored():
     check_once(lambda x: raw.DecodeJpeg(contents=x), saved(picture(), "JPEG") + b"\xff\xda movie")
 
@@ -186,6 +257,18 @@ def test_gif_frames_are_tensorflows(options):
     )
 
 
+@pytest.mark.parametrize(
+    ("missing", "extra"),
+    [(1, b""), (2, b""), (60, b""), (1, b"\0;"), (1, b"!\xfe\5a"), (1, b",\0\0"), (0, b"")],
+)
+def test_the_frames_before_damage_to_a_gif_are_kept(missing, extra):
+    small, large = (saved(picture(side, side).quantize(16), "GIF", optimize=False) for side in (9, 20))
+    data = small[:-1] + large[large.index(b",\0\0\0\0") : len(large) - missing] + extra
+    check_once(
+        lambda x: [raw.DecodeGif(contents=x), raw.DecodeImage(contents=x, expand_animations=False)], data
+    )
+
+
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
 def test_bmp_pixels_are_tensorflows(mode):
     data = saved(picture(mode=mode), "BMP")
@@ -221,6 +304,22 @@ def test_a_truncated_image_is_an_error(kind):
 def test_a_png_with_too_few_rows_is_an_error():
     short, tall = png_file(2, 8, 4), png_file(2, 8, 5)
     check_once(lambda x: raw.DecodePng(contents=x), tall[:33] + short[33:], fails=True)
+
+
+@pytest.mark.parametrize("methods", [b"\1\0\0", b"\0\1\0", b"\0\0\2"])
+def test_a_png_with_unknown_methods_is_an_error(methods):
+    data = png_file(0, 8, 1, 1)
+    data = data[:8] + png_chunk(b"IHDR", data[16:26] + methods) + data[33:]
+    check_once(lambda x: raw.DecodePng(contents=x), data, fails=True)
+
+
+@pytest.mark.parametrize("kind", [b"ABCD", b"ab\0d", b"abCd"])
+def test_only_optional_png_chunks_may_be_unknown(kind):
+    for at in (33, -12):
+        data = png_file(0, 8)
+        check_once(
+            lambda x: raw.DecodePng(contents=x), data[:at] + png_chunk(kind, b"") + data[at:], fails=...
+        )
 
 
 def test_an_image_that_declares_too_many_pixels_is_refused():

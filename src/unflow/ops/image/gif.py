@@ -52,33 +52,48 @@ def _frames(data: bytes) -> Iterator[_Frame]:
             offset = _after_blocks(data, offset + 2)
         elif data[offset] == _IMAGE:
             left, top, width, height, flags = struct.unpack_from("<4HB", data, offset + 1)
+            if not (width and height):
+                raise ValueError(f"an empty frame at byte {offset}")
             own, start = _palette(data, offset + 10, flags)
             offset = _after_blocks(data, start + 1)
             interlaced = bool(flags & _INTERLACED)
             yield _Frame(left, top, width, height, interlaced, own or shared, transparent, data[start:offset])
             transparent = -1
         else:
-            raise Error(f"the GIF has a block of unknown kind at byte {offset}")
+            raise ValueError(f"a block of unknown kind at byte {offset}")
+
+
+def _indices(frame: _Frame) -> Array:
+    from PIL import Image
+
+    size, codes = (frame.width, frame.height), frame.codes
+    return np.asarray(Image.frombytes("L", size, codes[1:], "gif", codes[0], frame.interlaced, -1))
 
 
 def decode(data: bytes, all_frames: bool) -> Array:
-    """[frames, height, width, 3], as high and as wide as the largest frame."""
-    from PIL import Image
-
-    frames = list(_frames(data))
-    if not frames or not all(frame.width and frame.height and frame.palette for frame in frames):
-        raise Error("the GIF has no frame, an empty one, or one without colours")
-    height, width = max(frame.height for frame in frames), max(frame.width for frame in frames)
-    frames = frames if all_frames else frames[:1]
-    check_pixels(len(frames), height, width)
+    """[frames, height, width, 3], as high and as wide as the largest frame, wanted or not."""
+    frames: list[tuple[_Frame, Array]] = []
+    height = width = 0
+    try:
+        for frame in _frames(data):
+            size = max(height, frame.height), max(width, frame.width)
+            check_pixels(len(frames) + 1 if all_frames else 1, *size)
+            if all_frames or not frames:
+                frames.append((frame, _indices(frame)))
+            elif size != (height, width):
+                _indices(frame)  # A damaged frame does not enlarge the picture.
+            height, width = size
+    except (IndexError, struct.error, ValueError):
+        if not frames:  # Otherwise TensorFlow keeps the frames before the damage.
+            raise
+    if not frames or not all(frame.palette for frame, _ in frames):
+        raise Error("the GIF has no frame, or one without colours")
     pixels = np.zeros((len(frames), height, width, 3), uint8)
-    for number, frame in enumerate(frames):
+    for number, (frame, whole) in enumerate(frames):
         if number:
             pixels[number] = pixels[number - 1]
-        size, codes = (frame.width, frame.height), frame.codes
-        image = Image.frombytes("L", size, codes[1:], "gif", codes[0], frame.interlaced, -1)
         area = pixels[number, frame.top : frame.top + frame.height, frame.left : frame.left + frame.width]
-        indices = np.asarray(image)[: area.shape[0], : area.shape[1]]
+        indices = whole[: area.shape[0], : area.shape[1]]
         palette, shown = np.frombuffer(frame.palette, uint8).reshape(-1, 3), indices != frame.transparent
         if indices.max(initial=0, where=shown) >= len(palette):
             raise Error(f"the GIF uses a colour beyond the {len(palette)} of its palette")

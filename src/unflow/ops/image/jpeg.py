@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,19 @@ from unflow.errors import Error, UnsupportedError
 _COMMON_SAMPLING = {(1, 1), (2, 1), (2, 2), (1, 2), (4, 1)}
 _ROUNDING = {(2, 1): (1, 2), (1, 2): (1, 2), (2, 2): (8, 7)}
 """What libjpeg adds at even and at odd places, for each factor across and down that it smooths."""
-_END_OF_IMAGE = b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[^\0\x01\xd0-\xd7\xff]")
+"""Not a stuffed or a fill byte, nor a marker that stands alone within coded data."""
+_SCAN, _JFIF, _ADOBE, _END_OF_IMAGE = b"\xff\xda", b"\xff\xe0", b"\xff\xee", b"\xff\xd9"
+_SEQUENTIAL, _PROGRESSIVE = b"\xc0\xc1\xc9", b"\xc2\xca"
+_TABLES = b"\xc4\xcc\xdb\xdd"
+_SKIPPED = bytes([0xDC, *range(0xE0, 0xF0), 0xFE])
+_OPENING = b"\xff\xd8\xff\xee\0\x0eAdobe\0\x64\0\0\0\0"
+"""Up to the byte that names the colour transform."""
+_HEIGHT_OFFSET = len(_OPENING) + 6
+_MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+_MOST_SCANS = 500
+"""Encoders write about ten. Each can be a dozen bytes, and cost a pass over the whole picture."""
+_LONGEST_SIDE = 65500
 _BLOCK = 8
 _DENSITY_OFFSET = 13
 
@@ -33,80 +47,131 @@ class Settings(NamedTuple):
     dct_method: str = ""
 
 
-def _header(data: bytes) -> Any:
-    from PIL.JpegImagePlugin import JpegImageFile
+class _File(NamedTuple):
+    data: bytes
+    """With a plain header: libjpeg passes over stray bytes and odd metadata, but its wrappers do not."""
+    height: int
+    width: int
+    sampling: list[tuple[int, int]]
+    """The factors across and down, for each component."""
+    luma_and_chroma: bool
+    inverted: bool
+    """Adobe stores CMYK as light, and not as ink."""
+    single_scan: bool
 
-    return JpegImageFile(io.BytesIO(data))
+
+def _segments(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each segment up to the end of the image, with its marker and length, and the offset after it."""
+    end = 2
+    while found := _MARKER.search(data, end):
+        start, end = found.span()
+        if found[0] == _END_OF_IMAGE:
+            yield _END_OF_IMAGE, end
+            return
+        if found[0][1] >= 0xC0:  # A lower one is damage, which libjpeg may pass over, and has no length.
+            end += max(int.from_bytes(data[end : end + 2]), 2)
+        if end <= len(data):
+            yield data[start:end], end
+
+
+def _opened(data: bytes) -> _File:
+    frames, tables, jfif, transform = [], [], False, None
+    for segment, end in _segments(data):
+        if segment[:2] == _SCAN:
+            scans = memoryview(data)[end - len(segment) :]
+            break
+        if segment[1] in _TABLES:
+            tables.append(segment)
+        elif segment[1] in _SEQUENTIAL + _PROGRESSIVE:
+            frames.append(segment)
+        elif segment[1] not in _SKIPPED:
+            raise Error(f"the JPEG has the marker {segment[:2].hex()}, of a kind that is not decoded")
+        elif segment[:2] == _JFIF and segment[4:9] == b"JFIF\0" and len(segment) >= 18:
+            jfif = True
+        elif segment[:2] == _ADOBE and segment[4:9] == b"Adobe" and len(segment) >= 16:
+            transform = segment[15]
+    else:
+        raise Error("the JPEG data ends early")
+    if len(frames) != 1:
+        raise Error(f"the JPEG has {len(frames)} frame headers, not one")
+    [frame] = frames
+    bits, height, width, count = struct.unpack_from(">4xBHHB", frame)
+    if bits != 8 or count not in _MODES or len(frame) != 10 + 3 * count or not (height and width):
+        raise Error(f"a JPEG of {height} x {width} with {count} components of {bits} bits is not decoded")
+    if count == 3:
+        mixed = jfif or (frame[10::3] != b"RGB" if transform is None else transform != 0)
+    else:
+        mixed = count == 4 and bool(transform)
+    data = b"".join([_OPENING, bytes([mixed * (count - 2)]), frame, *tables, scans])
+    sampling = [divmod(factors, 16) for factors in frame[11::3]]
+    single_scan = frame[1] in _SEQUENTIAL and scans[4] == count
+    return _File(data, height, width, sampling, mixed, transform is not None, single_scan)
 
 
 def shape(data: bytes) -> tuple[int, int, int]:
-    header = _header(data)
-    return header.height, header.width, header.layers
+    file = _opened(data)
+    return file.height, file.width, len(file.sampling)
 
 
-def _usual(data: bytes, channels: int, settings: Settings) -> Array | None:
-    """A whole picture of a common kind. For a small one, Pillow's header takes longer than the pixels."""
-    import simplejpeg
-
-    if channels == 4 or settings.ratio != 1 or not data.endswith(_END_OF_IMAGE):
-        return None
-    try:
-        height, width, stored, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
-        return None
-    if stored not in ("YCbCr", "Gray"):
-        return None
-    check_pixels(height, width)
-    return _decoded(data, "GRAY" if channels == 1 or (not channels and stored == "Gray") else "RGB", settings)
+def _is_whole(file: _File) -> bool:
+    if file.single_scan and file.data.endswith(_END_OF_IMAGE):
+        return True
+    markers = [segment[:2] for segment, _ in _segments(file.data)]
+    if (scans := markers.count(_SCAN)) > _MOST_SCANS:
+        raise Error(f"a JPEG of {scans} scans is over the limit of {_MOST_SCANS}", code="RESOURCE_EXHAUSTED")
+    return markers[-1] == _END_OF_IMAGE
 
 
 def decode(data: bytes, channels: int, settings: Settings, window: Array | None = None) -> Array:
     """`window` is the top, left, height and width of the part that is wanted."""
-    if window is None and (usual := _usual(data, channels, settings)) is not None:
-        return usual
-    header = _header(data)
-    if channels == 4 or (channels, header.layers) == (1, 4):
-        raise Error(f"a JPEG of {header.layers} components cannot be decoded to {channels} channels")
-    check_pixels(header.height, header.width)
-    size = -(-header.height // settings.ratio), -(-header.width // settings.ratio)
+    file = _opened(data)
+    count = len(file.sampling)
+    if channels == 4 or (channels, count) == (1, 4):
+        raise Error(f"a JPEG of {count} components cannot be decoded to {channels} channels")
+    check_pixels(file.height, file.width)
+    size = -(-file.height // settings.ratio), -(-file.width // settings.ratio)
     rows, columns = _parts(window, *size)
-    if data.find(_END_OF_IMAGE, header.fp.tell()) < 0:
-        pixels = decode(data + _END_OF_IMAGE, channels, settings, window)
-        if settings.try_recover_truncated:  # What is missing is grey here, and arbitrary in TensorFlow.
-            return pixels
-        present = max(_rows_present(data, header, size, settings) - rows.start, 0)
-        if present < len(pixels) * min(settings.acceptable_fraction, 1):
-            raise Error(f"the JPEG data ends early, after {present} of {len(pixels)} rows")
-        pixels[present:] = 0
+    grey, cropped = (channels or count) == 1, window is not None
+    if _is_whole(file):
+        return _pixels(file, grey, cropped, columns, settings)[rows]
+    pixels = _pixels(file._replace(data=file.data + _END_OF_IMAGE), grey, cropped, columns, settings)[rows]
+    if settings.try_recover_truncated:  # What is missing is grey here, and arbitrary in TensorFlow.
         return pixels
-    grey = (channels or header.layers) == 1
-    sampling = [(across, down) for _, across, down, _ in header.layer]
-    common = len(sampling) == 1 or (
-        sampling[0] in _COMMON_SAMPLING and sampling[1:] in ([(1, 1)] * 2, [(1, 1), (1, 1), sampling[0]])
-    )
+    present = _rows_present(file, size, settings) if file.single_scan else size[0]
+    if present == size[0] and not (cropped and file.single_scan and rows.stop < size[0]):
+        raise Error("the JPEG data ends early")  # TensorFlow reads on to the end, unless a row has failed.
+    present = max(present - rows.start, 0)
+    if present < len(pixels) * min(settings.acceptable_fraction, 1):
+        raise Error(f"the JPEG data ends early, after {present} of {len(pixels)} rows")
+    pixels[present:] = 0
+    return pixels
+
+
+def _pixels(file: _File, grey: bool, cropped: bool, columns: slice, settings: Settings) -> Array:
+    """The result may have rows to spare."""
+    first, *others = file.sampling
+    common = not others or (first in _COMMON_SAMPLING and others in ([(1, 1)] * 2, [(1, 1), (1, 1), first]))
     # libjpeg smooths a cropped image's colour as if nothing lay beside the crop.
-    cut = window is not None and sampling[0][0] == 2 and settings.fancy_upscaling and settings.ratio == 1
+    cut = cropped and bool(others) and first[0] == 2 and settings.fancy_upscaling and settings.ratio == 1
     if common and (grey or not cut):
-        colour_space = "CMYK" if header.layers == 4 else "GRAY" if grey else "RGB"
-        pixels = _whole(data, header, colour_space, settings)[rows, columns]
+        pixels = _whole(file, "CMYK" if len(others) == 3 else "GRAY" if grey else "RGB", settings)[:, columns]
     else:
-        pixels = _from_planes(data, header, sampling, grey, columns, settings)[rows]
-    if header.layers < 4:
+        pixels = _from_planes(file, grey, columns, settings)
+    if len(others) < 3:
         return pixels
-    light = (pixels if "adobe" in header.info else 255 - pixels).astype(uint16)
+    light = (pixels if file.inverted else 255 - pixels).astype(uint16)
     return (light[..., :3] * light[..., 3:] // 255).astype(uint8)
 
 
-def _rows_present(data: bytes, header: Any, size: tuple[int, int], settings: Settings) -> int:
+def _rows_present(file: _File, size: tuple[int, int], settings: Settings) -> int:
     """How many rows libjpeg gives before it runs out of data. It leaves the others as they were."""
     from PIL import Image
 
-    if "progressive" in header.info:
-        raise Error("the JPEG data ends early")
-    canvases = [Image.new(header.mode, size[::-1], colour) for colour in (0, 255)]
+    mode = _MODES[len(file.sampling)]
+    canvases = [Image.new(mode, size[::-1], colour) for colour in (0, 255)]
     for canvas in canvases:
         with contextlib.suppress(ValueError):
-            canvas.frombytes(data, "jpeg", header.mode, "", settings.ratio, not settings.fancy_upscaling)
+            canvas.frombytes(file.data, "jpeg", mode, "", settings.ratio, not settings.fancy_upscaling)
     first, second = (np.asarray(canvas.crop((0, 0, 1, size[0])).getchannel(0)) for canvas in canvases)
     return int((first == second).sum())
 
@@ -122,44 +187,46 @@ def _parts(window: Array | None, rows: int, columns: int) -> tuple[slice, slice]
     return slice(top, top + height), slice(left, left + width)
 
 
-def _whole(data: bytes, header: Any, colour_space: str, settings: Settings) -> Array:
-    """The result may have rows to spare."""
-    height, width = header.height, header.width
-    if settings.ratio > 1 and max(height, width) < _BLOCK:
-        # simplejpeg infers the ratio from the size, which takes a whole block to be unambiguous.
-        at = data.rindex(struct.pack(">HHB", height, width, header.layers), 0, header.fp.tell())
-        data, height = data[:at] + _BLOCK.to_bytes(2) + data[at + 2 :], _BLOCK
-    height, width = (-(-side // settings.ratio) if settings.ratio > 1 else 0 for side in (height, width))
-    return _decoded(data, colour_space, settings, height, width)
-
-
-def _decoded(data: bytes, colour_space: str, settings: Settings, height: int = 0, width: int = 0) -> Array:
+def _whole(file: _File, colour_space: str, settings: Settings) -> Array:
     import simplejpeg
 
+    data, height, width = file.data, file.height, file.width
+    if settings.ratio > 1 and max(height, width) < _BLOCK:
+        # simplejpeg infers the ratio from the size, which takes a whole block to be unambiguous.
+        data, height = data[:_HEIGHT_OFFSET] + _BLOCK.to_bytes(2) + data[_HEIGHT_OFFSET + 2 :], _BLOCK
+    height, width = (-(-side // settings.ratio) if settings.ratio > 1 else 0 for side in (height, width))
     fast, coarse = settings.dct_method != "INTEGER_ACCURATE", not settings.fancy_upscaling
+    with contextlib.suppress(ValueError):
+        return simplejpeg.decode_jpeg(data, colour_space, fast, coarse, height, width)
+    # Told to bear warnings, simplejpeg also bears an error after one, and returns memory that was never
+    # written. Pillow tells the two apart.
+    from PIL import Image
+
+    mode = _MODES[len(file.sampling)]
+    Image.frombytes(mode, (-(-file.width // 8), -(-file.height // 8)), file.data, "jpeg", mode, "", 8, 1)
     return simplejpeg.decode_jpeg(data, colour_space, fast, coarse, height, width, strict=False)
 
 
-def _from_planes(
-    data: bytes, header: Any, sampling: list[tuple[int, int]], grey: bool, columns: slice, settings: Settings
-) -> Array:
+def _from_planes(file: _File, grey: bool, columns: slice, settings: Settings) -> Array:
     """For what simplejpeg cannot do: Pillow gives the stored planes, which are smoothed and mixed here."""
     from PIL import Image
 
-    fast = settings.dct_method != "INTEGER_ACCURATE"
+    fast, sampling = settings.dct_method != "INTEGER_ACCURATE", file.sampling
     if settings.ratio > 1 or not (fast or settings.fancy_upscaling):
         raise UnsupportedError(f"a JPEG with the sampling {sampling} is not decoded with these options")
-    mode = "CMYK" if header.layers == 4 else "YCbCr"  # As the file's mode too, so that nothing is converted.
-    stored = np.asarray(Image.frombytes(mode, header.size, data, "jpeg", mode, mode, 1, fast))
+    mode = "CMYK" if len(sampling) == 4 else "YCbCr"  # As the file's mode too, so that nothing is converted.
+    stored = np.asarray(
+        Image.frombytes(mode, (file.width, file.height), file.data, "jpeg", mode, mode, 1, fast)
+    )
     most_across, most_down = map(max, zip(*sampling))
     start = columns.start - columns.start % (_BLOCK * most_across)
     planes = []
     for plane, (across, down) in zip(np.moveaxis(stored[:, start : columns.stop], 2, 0), sampling):
-        too_narrow = most_across == 2 * across and (header.width <= 4 or plane.shape[1] <= 2)
+        too_narrow = most_across == 2 * across and (file.width <= 4 or plane.shape[1] <= 2)
         if fast and settings.fancy_upscaling and not too_narrow:
             plane = _smoothed(plane, most_across // across, most_down // down)
         planes.append(plane[:, columns.start - start :])
-    return _mixed(planes, _is_luma_and_chroma(header), grey)
+    return _mixed(planes, file.luma_and_chroma, grey)
 
 
 def _smoothed(plane: Array, across: int, down: int) -> Array:
@@ -174,14 +241,6 @@ def _smoothed(plane: Array, across: int, down: int) -> Array:
         samples, shift = 3 * samples.take(places // 2, axis) + farther, shift + 2
     rounding = np.resize(np.array(_ROUNDING[across, down], uint16), len(places))
     return (samples + (rounding if axis else rounding[:, None])) >> shift
-
-
-def _is_luma_and_chroma(header: Any) -> bool:
-    if header.layers == 3 and "jfif" in header.info:
-        return True
-    if "adobe_transform" in header.info:
-        return header.info["adobe_transform"] != 0
-    return header.layers == 3 and bytes(layer[0] for layer in header.layer) != b"RGB"
 
 
 def _mixed(planes: list[Array], luma_and_chroma: bool, grey: bool) -> Array:
@@ -204,6 +263,8 @@ def encode(image: Array, density: tuple[int, int, int] = (1, 300, 300), **option
 
     if image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
         raise Error(f"a JPEG is [height, width, 1 or 3] and not empty, but the shape is {list(image.shape)}")
+    if max(image.shape) > _LONGEST_SIDE:
+        raise Error(f"a JPEG's sides are at most {_LONGEST_SIDE}, but the shape is {list(image.shape)}")
     if not 0 <= options["quality"] <= 100:
         raise Error(f"the quality must be in [0, 100], not {options['quality']}")
     file = io.BytesIO()

@@ -17,6 +17,7 @@ from unflow.errors import Error, UnsupportedError
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _HEADER = struct.Struct(">IIBBBBB")
+_CRITICAL = b"IHDR", b"PLTE", b"IDAT", b"IEND"
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _COLOUR_TYPES = {1: _GREY, 2: _GREY_ALPHA, 3: _RGB, 4: _RGBA}
 _LAYOUTS = {  # By colour type and depth: Pillow's mode, and the raw modes that give the high and low bytes.
@@ -46,6 +47,8 @@ def _chunks(data: bytes) -> dict[bytes, bytes]:
         contents = data[offset + 8 : offset + 8 + length]
         [checksum] = struct.unpack_from(">I", data, offset + 8 + length)
         offset += length + 12
+        if not kind.isalpha() or (kind[:1].isupper() and kind not in _CRITICAL):
+            raise Error(f"the PNG has a chunk of the unknown kind {kind!r}")
         if zlib.crc32(contents, zlib.crc32(kind)) != checksum:
             if kind[:1].isupper():
                 raise Error(f"the PNG's {kind!r} chunk fails its checksum")
@@ -71,13 +74,15 @@ def _samples(data: bytes, size: tuple[int, int], kind: int, depth: int, interlac
 
 def decode(data: bytes, channels: int, sixteen_bits: bool) -> Array:
     chunks = _chunks(data)
-    width, height, depth, kind, _, _, interlaced = _HEADER.unpack(chunks.get(b"IHDR", b""))
+    width, height, depth, kind, compression, filtering, interlaced = _HEADER.unpack(chunks.get(b"IHDR", b""))
     if (
         not (width and height)
         or (kind, depth) not in _LAYOUTS
         or (kind == _PALETTE and b"PLTE" not in chunks)
     ):
         raise Error(f"the PNG's header is invalid: {width} x {height}, colour type {kind}, depth {depth}")
+    if compression or filtering or interlaced > 1:
+        raise Error(f"the PNG's methods are unknown: {compression}, {filtering} and {interlaced}")
     check_pixels(height, width)
     samples = _samples(chunks[b"IDAT"], (width, height), kind, depth, interlaced)
     clear = chunks.get(b"tRNS")
