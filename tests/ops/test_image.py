@@ -140,6 +140,26 @@ def test_resizing_from_or_to_nothing_is_an_error(op, shape, size):
     )
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("size", [(18, 8), (3, 24)])
+def test_what_is_not_finite_spreads_as_far_as_in_tensorflow(size, value):
+    def build(x):
+        methods = "area", "lanczos3", "gaussian", "mitchellcubic", "bilinear"
+        bicubic = [raw.ResizeBicubic(images=x, size=size, **mode) for mode in MODES]
+        return bicubic, [tf.image.resize(x, size, method, antialias=True) for method in methods]
+
+    x = images((1, 9, 8, 1))
+    x[0, 4, 2] = value
+    check(build, x)
+
+
+def test_a_resize_gradient_needs_an_original_of_rank_four():
+    def build(x):
+        return raw.ResizeBilinearGrad(grads=images((1, 4, 4, 3)), original_image=x)
+
+    check(build, images((4, 4, 3)), shapes=[None], fails=True)
+
+
 def test_an_empty_batch_is_resized():
     check(
         lambda x: [resized(x, [4, 6]), resized(x, [3, 3]), tf.image.resize(x, [3, 3], "area")],
@@ -339,3 +359,10 @@ def test_combined_suppression_breaks_ties_as_tensorflow_does(count, classes):
 def test_bad_suppression_arguments_are_errors(columns, count, limit, threshold):
     inputs = images((2, columns)), images((count,)), np.int32(limit), np.float32(threshold)
     check(tf.image.non_max_suppression, *inputs, fails=True)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.25, 0.3, 0.5, 1.0])
+def test_overlaps_of_float16_boxes_are_rounded_before_they_are_compared(threshold):
+    rng = np.random.default_rng(0)
+    boxes, scores = np.float16(rng.integers(0, 6, (200, 4)) / 5), np.float16(rng.random(200))
+    check(lambda boxes, scores: tf.image.non_max_suppression(boxes, scores, 200, threshold), boxes, scores)

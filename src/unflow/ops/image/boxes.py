@@ -10,7 +10,7 @@ from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.sizes import smaller
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, float32, int32, int64
+from unflow.dtypes import Array, float16, float32, int32, int64
 from unflow.errors import Error
 from unflow.kernels.images import partition, suppress
 from unflow.ops.grouping import expect_rank
@@ -27,6 +27,12 @@ _COLOURS = np.array(
 )  # fmt: skip
 
 
+def _before_rounding(threshold: Array) -> Array:
+    """The largest float32 that rounds to this float16. TensorFlow rounds an overlap before it compares."""
+    middle = (threshold.astype(float32) + np.nextafter(threshold, float16.type(np.inf))) / 2
+    return middle if middle.astype(float16) == threshold else np.nextafter(middle, float32.type(0))
+
+
 def _select(
     boxes: Array, scores: Array, limit: int, settings: tuple[Array, ...], *, overlaps: bool, by_index: bool
 ) -> tuple[Array, Array]:
@@ -38,6 +44,8 @@ def _select(
     if not overlaps:
         if not 0 <= settings[0] <= 1:
             raise Error(f"iou_threshold must be in [0, 1], not {settings[0]}")
+        if scores.dtype == float16:
+            settings = _before_rounding(settings[0]), *settings[1:]
         rows_per_set = len(scores) // max(len(boxes), 1)
         first, second = boxes[..., :2], boxes[..., 2:]
         boxes = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1).reshape(-1, 4)

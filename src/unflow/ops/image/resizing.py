@@ -24,6 +24,7 @@ from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, float32, int64
 from unflow.errors import Error
 from unflow.ops.arrays import MirrorPad
+from unflow.ops.grouping import expect_rank
 from unflow.ops.registry import op
 from unflow.ops.windows import Conv2D
 
@@ -63,9 +64,9 @@ class _Matrix(NamedTuple):
     weights: Array
 
 
-def _matrix(sources: Array, weights: Array, before: int) -> _Matrix:
-    """Both have a row for each new pixel: the old pixels that make it, and their weights."""
-    used = weights != 0  # Or a NaN would spread to pixels that it is no part of.
+def _matrix(sources: Array, weights: Array, before: int, used: Array | bool = True) -> _Matrix:
+    """Each has a row for each new pixel: old pixels, their weights, and whether TensorFlow reads them."""
+    used = np.broadcast_to(used, weights.shape)
     return _Matrix(used.nonzero()[0], np.clip(sources[used].astype(int64), 0, before - 1), weights[used])
 
 
@@ -74,8 +75,12 @@ def _resample(
 ) -> Array:
     """`matrix(axis, before, after)` takes the old pixels along an axis to the new."""
     sizes, x = new_size(images, size), images.astype(dtype, copy=False)
+    finite = images.dtype.kind in "iu" or np.isfinite(x).all()
     for axis in (0, 1) if sizes[0] < x.shape[1] else (1, 0):  # Columns cost more, so they get the fewer rows.
         targets, sources, weights = matrix(axis, x.shape[axis + 1], sizes[axis])
+        if finite:  # Otherwise a weight of zero makes a NaN, as in TensorFlow.
+            used = weights != 0
+            targets, sources, weights = targets[used], sources[used], weights[used]
         x = mixed(x, axis + 1, sizes[axis], targets, sources, weights.astype(float32).astype(dtype))
     return x
 
@@ -140,7 +145,8 @@ def ResizeArea(images: Array, size: Array, *, align_corners: bool = False) -> Ar
         start, stop = edges[:-1], edges[1:]
         sources = np.floor(start) + np.arange(int(step) + 2)
         covered = np.maximum(np.minimum(sources + 1, stop) - np.maximum(sources, start), 0)
-        return _matrix(sources, np.where((sources < start) & (sources + 1 > stop), 1, covered / step), before)
+        weights = np.where((sources < start) & (sources + 1 > stop), 1, covered / step)
+        return _matrix(sources, weights, before, weights != 0)
 
     return _resample(images, size, matrix)
 
@@ -166,12 +172,13 @@ def ScaleAndTranslate(
         step = 1 / scale[axis]
         stretch = max(step, np.float32(1)) if antialias else np.float32(1)
         centres = ((np.arange(after, dtype=float32) + 0.5) * step - step * translation[axis])[:, None]
-        first = np.clip(np.ceil(centres - radius * stretch - 0.5), 0, before - 1)
+        visible = (centres >= 0) & (centres <= before)
+        first = np.where(visible, np.clip(np.ceil(centres - radius * stretch - 0.5), 0, before - 1), 0)
         last = np.clip(np.floor(centres + radius * stretch - 0.5), 0, before - 1)
         sources = first + np.arange(min(2 * np.ceil(radius * stretch) + 1, before), dtype=float32)
-        inside = (sources <= last) & (centres >= 0) & (centres <= before)
         distances = np.abs((sources + 0.5 - centres) * (1 / stretch))
-        return _matrix(sources, _normalised(np.where(inside, weigh(distances), 0)), before)
+        weights = _normalised(np.where(visible & (sources <= last), weigh(distances), 0))
+        return _matrix(sources, weights, before, sources < before)
 
     return _resample(images, size, matrix)
 
@@ -181,6 +188,7 @@ def ResizeBilinearGrad(
     grads: Tensor, original_image: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
     _check_modes(align_corners, half_pixel_centers)
+    expect_rank(4, original_image=original_image)
     size, mode = p.from_sizes(original_image.shape[1:3]), (align_corners, half_pixel_centers)
     return p.cast(_resize_transposed(grads, size, linear=True, mode=mode), original_image.dtype)
 
