@@ -79,6 +79,15 @@ def test_ctc_loss_and_its_gradient_match(seed, labels, data):
     check(build, *normals(seed, (5, 2, 4)), indices, np.int32(labels[0] + labels[1]), steps, fails=...)
 
 
+@pytest.mark.parametrize("labels", [[1, 1], [1, 3]])
+def test_collapsed_and_blank_labels_need_steps_too(labels):
+    def build(x):
+        labelled = {"labels_indices": [[0, 0], [0, 1]], "labels_values": labels}
+        return raw.CTCLoss(inputs=x, **labelled, sequence_length=[1], preprocess_collapse_repeated=True)
+
+    check(build, *normals(0, (2, 1, 4)), fails=True)
+
+
 @given(st.lists(st.integers(-3, 3), max_size=8), st.sampled_from([np.float32, np.float64]))
 def test_isotonic_regression_finds_the_same_runs(row, dtype):
     check(lambda x: raw.IsotonicRegression(input=x, output_dtype=dtype), np.array([row, row[::-1]], dtype))

@@ -84,8 +84,9 @@ def test_other_wav_chunks_are_passed_over():
 @pytest.mark.parametrize(
     "data",
     [b"", b"OggS" * 9, wav(FORMAT), wav(DATA), wav(FORMAT + DATA)[:-3], wav(FORMAT + DATA + DATA),
-     wav(chunk(b"fmt ", PCM[:-2] + b"\x08\0") + DATA)],
-    ids=["empty", "other", "no data", "no format", "truncated", "twice", "8 bits"],
+     wav(chunk(b"fmt ", PCM[:-2] + b"\x08\0") + DATA), wav(FORMAT + chunk(b"data", bytes(42))),
+     wav(FORMAT + chunk(b"data", b"") + struct.pack("<4h", 5, 5, -5, -5))],
+    ids=["empty", "other", "no data", "no format", "truncated", "twice", "8 bits", "half a frame", "unsized"],
 )  # fmt: skip
 def test_a_bad_wav_file_is_an_error(data):
     check(lambda x: raw.DecodeWav(contents=x), data, shapes=[[]], fails=True)

@@ -27,21 +27,22 @@ _BLOCK = 2**15
 _QUIET_PRODUCT = 2**18
 
 
-def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+def _chunks(data: bytes, offset: int) -> Iterator[tuple[bytes, int, int]]:
     """The kind, start and stated size of each chunk."""
-    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
-        raise Error(f"the data is not a WAV file: it starts with {data[:12]!r}")
-    offset = 12
     while offset < len(data):
         if offset + _CHUNK.size > len(data):
             raise Error("the WAV data ends early")
         kind, size = _CHUNK.unpack_from(data, offset)
+        if size >= 2**31:  # Programs that write to a pipe leave such a size, or zero before the samples.
+            raise Error(f"the WAV file's {kind!r} chunk states a size of {size} bytes")
         yield kind, offset + _CHUNK.size, size
         offset += _CHUNK.size + size
 
 
 def _read_wav(data: bytes) -> tuple[Array, int]:
-    chunks = _chunks(data)
+    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
+        raise Error(f"the data is not a WAV file: it starts with {data[:12]!r}")
+    chunks = _chunks(data, 12)
     kind, start, size = next((chunk for chunk in chunks if chunk[0] not in _BEFORE_FORMAT), (b"", 0, 0))
     if kind != b"fmt " or size not in (16, 18) or start + size > len(data):
         raise Error(f"the WAV file needs a format chunk of 16 or 18 bytes first, not {kind!r} of {size}")
@@ -50,13 +51,13 @@ def _read_wav(data: bytes) -> tuple[Array, int]:
         raise Error(f"only 16-bit PCM is decoded, and the WAV file has {bits} bits in format {encoding}")
     if not channels or frame_bytes != 2 * channels or bytes_per_second != frame_bytes * rate:
         raise Error(f"the WAV header's sizes do not suit {channels} channels at {rate} Hz")
-    found = [(start, size) for kind, start, size in chunks if kind == b"data"]
-    if len(found) != 1:
-        raise Error(f"the WAV file has {len(found)} data chunks, not one")
-    [(start, size)] = found
-    if start + size > len(data):
+    kind, start, size = next((chunk for chunk in chunks if chunk[0] == b"data"), (b"", 0, 0))
+    end = start + size - size % frame_bytes  # TensorFlow looks for the next chunk after the last whole frame.
+    if end > len(data):
         raise Error("the WAV data ends early")
-    return np.frombuffer(data, "<i2", size // frame_bytes * channels, start).reshape(-1, channels), rate
+    if not kind or any(chunk[0] == b"data" for chunk in _chunks(data, end)):
+        raise Error("the WAV file must have exactly one data chunk")
+    return np.frombuffer(data, "<i2", (end - start) // 2, start).reshape(-1, channels), rate
 
 
 def _audio(contents: Tensor, *, desired_channels: int, desired_samples: int) -> list[Type]:

@@ -147,8 +147,8 @@ def CTCLoss(
         raise Error(f"sequence {given.argmin()} has no labels")
     if ignore_longer_outputs_than_inputs:
         active &= (given <= lengths)[:, None]
-    elif (counts > lengths).any():
-        raise Error(f"sequence {(counts > lengths).argmax()} has more labels than steps")
+    elif (given > lengths).any():  # TensorFlow counts blanks and collapsed labels too.
+        raise Error(f"sequence {(given > lengths).argmax()} has more labels than steps")
     scores = p.softmax.numpy(logits.astype(float64), log=True)
     emitted = np.take_along_axis(scores, states[None], 2)
     places, is_label = np.arange(states.shape[1]), states != classes - 1
