@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracle import MODES, assert_same, check, load_graph
 
+import unflow
+
 raw = tf.raw_ops
 shapes = st.lists(st.integers(0, 9), max_size=3).map(lambda sizes: np.array(sizes, np.int32))
 seeds = st.tuples(*[st.integers(-(2**63), 2**63 - 1)] * 2).map(np.int64)
@@ -203,6 +205,20 @@ def test_other_laws_have_tensorflows_moments():
 )
 def test_bad_arguments_are_errors(build, value):
     check(build, np.int32(value), fails=True)
+
+
+@pytest.mark.parametrize(
+    ("build", "value", "message"),
+    [
+        (lambda x: raw.Multinomial(logits=x, num_samples=1), 1, "logits must be a matrix"),
+        (lambda x: raw.Multinomial(logits=[[0.0]], num_samples=tf.cast(x, tf.int32)), [1, 1], "a scalar"),
+        (lambda x: tf.random.stateless_binomial([3], [1, 2], [4.0] * 3, x), [0.5, 0.5], r"\[3\] and \[2\]"),
+    ],
+)
+def test_a_parameter_of_the_wrong_shape_is_named(build, value, message):
+    graph, names, _ = built(lambda: build(tf.compat.v1.placeholder(tf.float32, None, "x")))
+    with pytest.raises(unflow.Error, match=message):
+        load_graph(graph, "eager").run(names, {"x:0": np.array(value, np.float32)})
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

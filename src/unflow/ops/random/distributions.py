@@ -125,6 +125,7 @@ def poisson(stream: Stream, sizes: tuple[int, ...], dtype: DType, rate: Array) -
 
 
 def binomial(stream: Stream, sizes: tuple[int, ...], dtype: DType, counts: Array, chances: Array) -> Array:
+    p.broadcast_shapes(counts.shape, chances.shape)  # For its error.
     # The rarer outcome is counted, and the way to do so is chosen, in the parameters' precision.
     rarer = np.where(chances > 0.5, 1 - chances, chances)
     drawn = _for_each(rejection.binomial, stream, sizes, [counts, rarer, counts * rarer])
@@ -144,12 +145,16 @@ def classes_drawn(logits: Tensor, num_samples: Tensor, *others: Tensor, dtype: D
     return Type(dtype, (logits.shape[0], p.to_size(num_samples)))
 
 
-def categorical(stream: Stream, logits: Array, num_samples: Array, dtype: DType) -> Array:
+def categorical_shape(logits: Array, num_samples: Array) -> tuple[int, int]:
     if logits.ndim != 2 or not logits.shape[1]:
         raise Error(f"the logits must be a matrix with at least one class, not of shape {list(logits.shape)}")
     if num_samples.ndim or num_samples < 0:
         raise Error(f"the number of samples must be a scalar that is not negative, not {num_samples}")
-    rows, count = len(logits), int(num_samples)
+    return len(logits), int(num_samples)
+
+
+def categorical(stream: Stream, logits: Array, num_samples: Array, dtype: DType) -> Array:
+    rows, count = categorical_shape(logits, num_samples)
     totals = logits.astype(float64)
     totals[~np.isfinite(logits)] = -np.inf
     totals -= totals.max(1, keepdims=True, initial=np.finfo(float64).min)

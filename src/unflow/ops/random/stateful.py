@@ -78,7 +78,8 @@ def Multinomial(
 
 @host(classes_drawn, Effect.STATE)
 def _multinomial(logits: Array, num_samples: Array, *, dtype: DType, sequence: NodeSequence) -> Array:
-    outputs = len(logits) * -(-max(num_samples.item(), 0) // 4) * 8  # Two words a sample.
+    rows, count = distributions.categorical_shape(logits, num_samples)
+    outputs = rows * -(-count // 4) * 8  # Two words a sample.
     return distributions.categorical(
         sequence.reserve(outputs * BLOCKS_PER_OUTPUT), logits, num_samples, dtype
     )
