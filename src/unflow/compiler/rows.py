@@ -12,7 +12,7 @@ from unflow.core import prims as p
 from unflow.core.prims import fused
 from unflow.core.prims.recurrent import Recurrent
 from unflow.core.prims.reductions import Reduction
-from unflow.core.prims.shapes import Formula
+from unflow.core.prims.shapes import Formula, evaluate
 from unflow.core.sizes import Size, same
 from unflow.core.values import Apply, Staged, Tensor, is_staged, is_typed
 
@@ -67,7 +67,9 @@ class _Proof:
             _require(0 not in counting)
         elif primitive in (p.sizes, p.size_check):
             _require(not counting)
-            if any(self._counts_rows(formula, operands) for formula in apply.params["formulas"]):
+            if counts := [each for each in apply.params["formulas"] if self._counts_rows(each, operands)]:
+                # Any other formula of the number differs between a part and the whole.
+                _require(all(same(evaluate(count, operands), self.batch) for count in counts))
                 _require(primitive is p.sizes)
                 self.counts.add(apply.outputs[0])
         elif counting or any(self.axis_of(x) is not None for x in (*operands, *apply.outputs)):
