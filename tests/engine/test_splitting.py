@@ -1,13 +1,17 @@
 """A large batch is shared among threads only where its rows do not affect each other."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tf_keras
 from oracle import MODES, assert_same, check, floats, load_graph, tf
 
 import unflow
-from unflow.compiler import plan, splitting
+from unflow.compiler import runtime, splitting
 
 W = floats(6, 6)
 
@@ -15,15 +19,15 @@ W = floats(6, 6)
 @pytest.fixture
 def shared(monkeypatch):
     """Any batch of eight rows is large. Lists whether each such call ran in parts."""
-    outcomes = []
+    outcomes, run_in_parts = [], splitting.run_in_parts
 
-    def run_in_parts(*arguments):
-        outcomes.append((results := splitting.run_in_parts(*arguments)) is not None)
+    def noting(*arguments):
+        outcomes.append((results := run_in_parts(*arguments)) is not None)
         return results
 
     monkeypatch.setattr(splitting, "_WORK_A_PART", 1)
     monkeypatch.setattr(splitting, "_JOIN", 0)
-    monkeypatch.setattr(plan, "run_in_parts", run_in_parts)
+    monkeypatch.setattr(splitting, "run_in_parts", noting)
     monkeypatch.setitem(MODES, "machine", MODES["machine"]._replace(threads=3))
     return outcomes
 
@@ -70,6 +74,14 @@ def test_rows_that_affect_each_other_get_the_whole_batchs_answer(shared, name):
     check(lambda x: MIXING[name](x @ W), floats(13, 4, 6), shapes=[[None, 4, 6]])
 
 
+def test_a_size_that_follows_from_the_number_of_rows_is_the_whole_batchs(shared):
+    def build(x):
+        return tf.reshape(x @ W, [rows(x), rows(x) - 2, -1])
+
+    check(build, floats(8, 4, 6), shapes=[[None, 4, 6]])
+    check(build, floats(12, 4, 6), shapes=[[None, 4, 6]], fails=True)
+
+
 @pytest.mark.parametrize("layer", ["LSTM", "GRU"])
 def test_recurrent_layers_are_shared_among_concurrent_calls(shared, tmp_path, layer):
     series = tf_keras.Input((None, 3), name="series")
@@ -80,6 +92,49 @@ def test_recurrent_layers_are_shared_among_concurrent_calls(shared, tmp_path, la
         for x, got in zip(batches, pool.map(lambda x: loaded.predict({"series": x}), batches)):
             assert_same(got["y"], model(x).numpy())
     assert shared == [True] * 30
+
+
+def test_a_recurrent_region_is_lowered_once_for_each_number_of_threads(shared, tmp_path, monkeypatch):
+    series = tf_keras.Input((None, 3), name="series")
+    tf_keras.Model(series, tf_keras.layers.LSTM(4)(series)).save(tmp_path, save_format="tf")
+    opened, session = [], runtime.Session
+    monkeypatch.setattr(runtime, "Session", lambda *given: opened.append(given[1].number) or session(*given))
+    model = unflow.load(tmp_path, threads=2)
+    model.compile()
+    for size in (1, 4, 30):
+        model.predict({"series": floats(size, 5, 3)})
+    assert shared == [False, False, True]
+    assert sorted(opened) == [1, 2]
+
+
+FORKING = """
+import os, signal, sys, numpy as np, unflow
+model = unflow.load(sys.argv[1], threads=2)
+x, want = np.load(sys.argv[2]).values()
+
+def call():
+    for rows in (1, len(x)):
+        np.testing.assert_allclose(model.run("y", {"x": x[:rows]})[0], want[:rows], 1e-4, 1e-3)
+
+call()
+for calls in (0, 2):
+    if not os.fork():
+        signal.alarm(100)  # So that a child that hangs does not outlive the test.
+        for _ in range(calls):
+            call()
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_process_answers_and_ends(tmp_path):
+    x = floats(256, 512)
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        y = tf.matmul(tf.compat.v1.placeholder(tf.float32, [None, 512], "x"), floats(512, 512), name="y")
+        np.savez(tmp_path / "data.npz", x, session.run(y, {"x:0": x}))
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "graph.pb", tmp_path / "data.npz"], check=True)
 
 
 def test_a_fault_in_one_part_is_told_of_the_whole_batch(shared):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import ctypes
 import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,10 @@ from unflow.dtypes import Array, float32
 
 _FATAL_ONLY = 4
 _SPIN_MICROSECONDS = 2000  # Long enough to bridge the host steps between two calls.
-_SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # It takes several times as long as its parts.
+_BAD_FUSIONS = [
+    "SkipLayerNormFusion",  # It takes several times as long as its parts.
+    "GatherToSliceFusion",  # A slice stops at the end of the axis, where a range of indices must fail.
+]
 
 
 def import_onnxruntime() -> Any:
@@ -65,7 +69,7 @@ ONE_THREAD = Threads(1, alone=True)
 
 
 class Session:
-    """A region, compiled. Call `run(output_names, feeds, None)`; the region's outputs come first.
+    """A region, compiled. Call `loaded.run(output_names, feeds, None)`; the region's outputs come first.
 
     With `profile`, the runtime's profiler is on, and writes to a file whose path starts so.
     """
@@ -94,64 +98,68 @@ class Session:
             node.name = node.output[0]
         message = model.SerializeToString()
         key = message, threads, profile, *((array.ctypes.data, array.strides) for array in constants.values())
-        self._loaded = shared.sessions.get(key) or _Loaded(message, constants, threads, profile)
-        shared.sessions[key] = self._loaded
-        # The wrapper around this would check again what plans ensure.
-        self.run: Callable[..., list[Array]] = self._loaded.session._sess.run
+        self.loaded = shared.sessions.get(key) or _Loaded(message, constants, threads, profile)
+        shared.sessions[key] = self.loaded
 
     def end_profiling(self) -> str:
         """The path of the profiler's file."""
-        return self._loaded.session.end_profiling()
+        return self.loaded.session.end_profiling()
+
+
+class Sessions:
+    """A region's sessions, one for each use of threads. Each is opened when it is first needed."""
+
+    def __init__(
+        self, region: Region, shared: Shared, open_session: Callable[[Region, Threads, Shared], Session]
+    ) -> None:
+        self.region, self._shared, self._open_session = region, shared, open_session
+        self._opened: dict[Threads, Session | None] = {}
+        self._lock = threading.Lock()
+
+    def open(self, threads: Threads, *, strict: bool = False) -> Session | None:
+        """None if the runtime cannot compile the region. With `strict`, that is raised."""
+        with self._lock:
+            if threads not in self._opened:
+                try:
+                    self._opened[threads] = self._open_session(self.region, threads, self._shared)
+                except Exception:
+                    if strict:
+                        raise
+                    logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
+                    self._opened[threads] = None
+            return self._opened[threads]
+
+    def run(self, threads: Threads, *arguments: Array) -> Sequence[Array]:
+        # Later calls take no lock: in a process forked while another thread held it, it is never released.
+        if session := self._opened[threads] if threads in self._opened else self.open(threads):
+            values = dict(zip(self.region.inputs, arguments))
+            feeds = {name: values[value] for name, value in session.feeds.items()}
+            with contextlib.suppress(Exception):
+                return session.loaded.run(session.output_names, feeds, None)[: len(self.region.outputs)]
+        return replay(self.region, *arguments)
 
 
 class Reserve:
-    """Runs a region whose session is opened by the first call that needs it.
+    """Serves the calls that machine code declines, and regions whose threads depend on the batch."""
 
-    It serves the calls that machine code declines, and regions whose threads depend on the batch.
-    """
-
-    def __init__(
-        self,
-        region: Region,
-        threads: Threads,
-        shared: Shared,
-        open_session: Callable[[Region, Threads, Shared], Session],
-    ) -> None:
-        @functools.cache
-        def session_or_none(threaded: bool) -> Session | None:
-            try:
-                return open_session(region, threads if threaded else ONE_THREAD, shared)
-            except Exception:
-                logging.getLogger("unflow").debug("ONNX Runtime cannot compile a region", exc_info=True)
-                return None
-
-        self._region, self._lock, self._session = region, threading.Lock(), session_or_none
-        self._least = least_batch(region) if threads.number > 1 else None
+    def __init__(self, sessions: Sessions, threads: Threads) -> None:
+        self._sessions, self._threads = sessions, threads
+        self._least = least_batch(sessions.region) if threads.number > 1 else None
         self._race = Race()
 
     def open(self) -> None:
-        with self._lock:
-            self._session(True)
-            self._session(self._least is None)
+        self._sessions.open(self._threads)
+        if self._least:
+            self._sessions.open(ONE_THREAD)
 
     def __call__(self, *arguments: Array) -> Sequence[Array]:
         least = self._least
         if least is None or arguments[least.position].shape[least.axis] >= least.rows:
-            return self._run(arguments, threaded=True)
+            return self._sessions.run(self._threads, *arguments)
         (lap, threaded), started = self._race.start(), time.perf_counter()
-        results = self._run(arguments, threaded=threaded)
+        results = self._sessions.run(self._threads if threaded else ONE_THREAD, *arguments)
         self._race.finish(lap, (time.perf_counter() - started) / max(1, sum(x.size for x in arguments)))
         return results
-
-    def _run(self, arguments: Sequence[Array], *, threaded: bool) -> Sequence[Array]:
-        with self._lock:
-            session = self._session(threaded)
-        if session:
-            values = dict(zip(self._region.inputs, arguments))
-            feeds = {name: values[value] for name, value in session.feeds.items()}
-            with contextlib.suppress(Exception):
-                return session.run(session.output_names, feeds, None)[: len(self._region.outputs)]
-        return replay(self._region, *arguments)
 
 
 class _Loaded:
@@ -173,6 +181,35 @@ class _Loaded:
         options.add_external_initializers_from_files_in_memory(list(constants), files, list(map(len, files)))
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         self.memory = constants, files
-        self.session = ort.InferenceSession(
-            message, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+        self._message, self._options = message, options
+        self._open()
+        if threads.number > 1:
+            _threaded.add(self)
+
+    def _open(self) -> None:
+        self.session = session = import_onnxruntime().InferenceSession(
+            self._message, self._options, providers=["CPUExecutionProvider"], disabled_optimizers=_BAD_FUSIONS
         )
+        # The wrapper around this would check again what plans ensure.
+        self.run: Callable[..., list[Array]] = session._sess.run
+
+    def abandon(self) -> None:
+        """After a fork its threads are gone. A run can wait for them for ever, and freeing it does."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.session))
+        self.run = self._open_and_run
+
+    def _open_and_run(self, *arguments: Any) -> list[Array]:
+        self._open()
+        return self.run(*arguments)
+
+
+_threaded: weakref.WeakSet[_Loaded] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for loaded in _threaded:
+        loaded.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
