@@ -11,7 +11,7 @@ import numpy as np
 from unflow.core import prims as p
 from unflow.core.host import host, like_first
 from unflow.core.values import Tensor, Type
-from unflow.dtypes import Array, float32, float64
+from unflow.dtypes import Array, float32, float64, is_float, name_of
 from unflow.errors import Error
 from unflow.ops.arrays import pad_widths
 from unflow.ops.grouping import expect_rank
@@ -23,30 +23,37 @@ from unflow.ops.windows import Ints, in_channels_last, is_channels_first, spatia
 _SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
 
 
-def _elementwise(names: str, formula: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _require_pair(a: Tensor, b: Tensor, also: str = "") -> None:
+    """`also` holds the kinds of dtype, beside floats, for which TensorFlow has a kernel."""
+    if not (is_float(a.dtype) or a.dtype.kind in also):
+        raise Error(f"it is not defined for {name_of(a.dtype)}")
+    require_same_shape(a, b)
+
+
+def _elementwise(names: str, formula: Callable[[Tensor, Tensor], Tensor], also: str = "") -> None:
     @op(*names.split())
     def gradient(a: Tensor, b: Tensor) -> Tensor:
-        require_same_shape(a, b)
+        _require_pair(a, b, also)
         return p.cast(formula(widened(a), widened(b)), a.dtype)
 
 
 # Activations take the incoming gradient first, and then their input x or their output y.
-_elementwise("ReluGrad", lambda dy, x: dy * p.cast(x > 0, dy.dtype))
-_elementwise("Relu6Grad", lambda dy, x: dy * p.cast((x > 0) & (x < 6), dy.dtype))
+_elementwise("ReluGrad", lambda dy, x: dy * p.cast(x > 0, dy.dtype), also="iu")
+_elementwise("Relu6Grad", lambda dy, x: dy * p.cast((x > 0) & (x < 6), dy.dtype), also="iu")
 _elementwise("EluGrad", lambda dy, y: p.where(y < 0, (y + 1) * dy, dy))
 _elementwise("SeluGrad", lambda dy, y: dy * p.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA))
 _elementwise("SoftplusGrad", lambda dy, x: dy * p.sigmoid(x))
 _elementwise("SoftsignGrad", lambda dy, x: dy / ((p.absolute(x) + 1) * (p.absolute(x) + 1)))
-_elementwise("TanhGrad", lambda y, dy: dy * conjugate(1 - y * y))
-_elementwise("SigmoidGrad", lambda y, dy: dy * conjugate(y * (1 - y)))
-_elementwise("SqrtGrad", lambda y, dy: dy * 0.5 / conjugate(y))
-_elementwise("RsqrtGrad", lambda y, dy: dy * -0.5 * conjugate(y * y * y))
-_elementwise("ReciprocalGrad InvGrad", lambda y, dy: -dy * conjugate(y * y))
+_elementwise("TanhGrad", lambda y, dy: dy * conjugate(1 - y * y), also="c")
+_elementwise("SigmoidGrad", lambda y, dy: dy * conjugate(y * (1 - y)), also="c")
+_elementwise("SqrtGrad", lambda y, dy: dy * 0.5 / conjugate(y), also="c")
+_elementwise("RsqrtGrad", lambda y, dy: dy * -0.5 * conjugate(y * y * y), also="c")
+_elementwise("ReciprocalGrad InvGrad", lambda y, dy: -dy * conjugate(y * y), also="c")
 
 
 @op
 def LeakyReluGrad(dy: Tensor, x: Tensor, *, alpha: float = 0.2) -> Tensor:
-    require_same_shape(dy, x)
+    _require_pair(dy, x)
     return p.where(p.greater(x, 0), dy, p.multiply(dy, alpha))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from unflow import dtypes
 from unflow.core import prims as p
 from unflow.core.host import host
+from unflow.core.prims.shapes import is_trackable
 from unflow.core.sizes import Size as Symbolic
 from unflow.core.sizes import at_most, larger, same
 from unflow.core.values import Tensor, Type, is_staged, type_of
@@ -76,6 +77,9 @@ def _squeeze_at_run_time(x: Array) -> Array:
 
 @op
 def BroadcastTo(x: Tensor, shape: Tensor) -> Tensor:
+    # Later steps are simplified on the strength of these sizes, and two negative ones would cancel.
+    for size in p.to_sizes(shape) if is_staged(shape) and is_trackable(shape) else ():
+        p.require_at_most(0, size, "a size must be at least {}, not {}")
     return p.broadcast_to(x, shape)
 
 
@@ -83,12 +87,12 @@ def BroadcastTo(x: Tensor, shape: Tensor) -> Tensor:
 def Fill(dims: Tensor, value: Tensor) -> Tensor:
     if value.ndim > 1:
         raise Error(f"the value must be a scalar, not a tensor of shape {list(value.shape)}")
-    return p.broadcast_to(p.reshape(value, []), _vector(dims))
+    return BroadcastTo(p.reshape(value, []), _vector(dims))
 
 
 @op(ignore="init")
 def Empty(shape: Tensor, *, dtype: DType) -> Tensor:
-    return p.zeros(shape, dtype)
+    return BroadcastTo(dtypes.zeros((), dtype), shape)
 
 
 @op
