@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import math
+import numbers
 import operator
 import os
 import reprlib
@@ -11,8 +13,9 @@ from typing import Any, NamedTuple
 
 from unflow import dtypes
 from unflow.collector import collecting_rarely
+from unflow.compiler.arity import most_outputs
 from unflow.compiler.evaluator import Evaluator, Schedule
-from unflow.compiler.plan import Options
+from unflow.compiler.plan import Options, Plan
 from unflow.compiler.printing import format_block
 from unflow.core.resources import Store
 from unflow.core.values import is_staged, type_of
@@ -46,9 +49,26 @@ def load(
     `tags` picks a SavedModel's meta graph. `threads` bounds the threads of one call; the default is
     the cores that the process may use. `allocate(name, array)` may move each weight to other memory.
     """
-    if threads is not None and threads < 1:
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str):
+        raise InputError(f"a model's path must be a str or a Path, not {reprlib.repr(path)}")
+    if not (tags is None or isinstance(tags, str)):
+        tags = as_names(tags)
+        for tag in tags:
+            _require_name(tag, "a tag")
+    if not (allocate is None or callable(allocate)):
+        raise InputError(f"allocate must be a function, not {reprlib.repr(allocate)}")
+    options = Options(threads=_thread_count(threads))
+    return Model(open_model(path, tags), options, allocate)
+
+
+def _thread_count(threads: Any) -> int:
+    if threads is None:
+        return available_cpus()
+    if not isinstance(threads, numbers.Integral):
+        raise InputError(f"threads must be a whole number, not {reprlib.repr(threads)}")
+    if threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
-    return Model(open_model(path, tags), Options(threads=threads or available_cpus()), allocate)
+    return int(threads)
 
 
 class _Predictor(NamedTuple):
@@ -94,6 +114,8 @@ class Model:
         outputs: Iterable[str] | None = None,
     ) -> dict[str, Any]:
         """Call a signature on a dict, or on a pandas or Arrow table. `outputs` names those to compute."""
+        if type(signature) is not str:
+            _require_name(signature, "a signature")
         if type(inputs) is not dict and hasattr(inputs, "__arrow_c_stream__"):
             from unflow.model.tables import caller
 
@@ -141,6 +163,8 @@ class Model:
         """
         from unflow.model.gradients import gradients
 
+        _require_name(of, "an output")
+        _require_name(signature, "a signature")
         if not self.signatures:
             inputs = _as_feeds(inputs)
             entry = self._entry("the call", [(name, self.spec(name)) for name in inputs], [of], [])
@@ -165,13 +189,17 @@ class Model:
 
     def compile(self, signature: str = DEFAULT_SIGNATURE) -> None:
         """Compile a signature now, and not on its first call. Nothing is run."""
-        if plan := (self._predictors.get(signature) or self._predictor(signature)).entry.compile().plan:
+        if plan := self._declared_plan(signature):
             plan.prepare()
 
     def plan(self, signature: str = DEFAULT_SIGNATURE) -> str:
         """The compiled program of a signature, as text."""
-        plan = (self._predictors.get(signature) or self._predictor(signature)).entry.compile().plan
+        plan = self._declared_plan(signature)
         return format_block(plan.block, plan.steps) if plan else "not compiled"
+
+    def _declared_plan(self, signature: str) -> Plan | None:
+        _require_name(signature, "a signature")
+        return (self._predictors.get(signature) or self._predictor(signature)).entry.compile().plan
 
     @property
     def stateful(self) -> bool:
@@ -230,16 +258,17 @@ class Model:
         return Entry(what, feeds, schedule, self._evaluator, self._options, self._blockers)
 
     def _port(self, tensor: str) -> Port:
-        if not isinstance(tensor, str):
-            raise InputError(f"a tensor's name must be a str, not {type(tensor).__name__}")
+        _require_name(tensor, "a tensor")
         try:
             port = parse_port(tensor)
         except Error as error:
             raise InputError(str(error)) from None
         if port.node not in self._graph:
             raise InputError(f"the graph has no node {port.node!r}")
-        if port.position and self._graph[port.node].op in PLACEHOLDERS:  # Its default would be used.
-            raise InputError(f"there is no tensor {tensor!r}: a placeholder has one output")
+        # A feed for it would be passed over, or given back as if the graph had made it.
+        if port.position and port.position >= (most_outputs(self._graph[port.node]) or math.inf):
+            op = self._graph[port.node].op
+            raise InputError(f"there is no tensor {tensor!r}: this {op} has no output {port.position}")
         return port
 
     def _remember(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -248,6 +277,11 @@ class Model:
             if len(combinations) >= MOST_ENTRIES:
                 del cache[combinations[0]]
             return cache.setdefault(key, value)
+
+
+def _require_name(name: Any, of: str) -> None:
+    if not isinstance(name, str):
+        raise InputError(f"{of}'s name must be a str, not {type(name).__name__}")
 
 
 def as_names(names: Iterable[str]) -> tuple[str, ...]:
