@@ -92,3 +92,33 @@ def test_a_reshape_to_a_fed_size_checks_it(rows):
 
     for build in (once, lambda x, n: tf.reshape(once(x, n), [2, 3])):
         check(build, floats(6), np.int32(rows), shapes=[[6], []], fails=rows not in (3, -1))
+
+
+@pytest.mark.parametrize("start, span", [(1e6, 6.0), (1.6e9, 86400.0)])
+def test_a_large_shift_is_made_before_a_hard_sigmoid_scales(start, span):
+    x = np.float32([[0.1, 0.4, 0.9]]) * np.float32(span) + np.float32(start)
+    assert compiled(lambda x: tf.clip_by_value(x - start, 0, span) / span, x)["add"] == 1
+
+
+def test_empty_rows_may_change_their_number_before_a_product():
+    check(lambda x: tf.reshape(x, [5, 0]) @ floats(0, 3) + 1, floats(2, 3, 0))
+
+
+@pytest.mark.parametrize("op, factor", [(tf.multiply, 1e-5), (tf.divide, 6e4)])
+def test_a_scale_does_not_underflow_float16_weights(op, factor):
+    w, x = (floats(1, 1, 4, 4) * 1e-3).astype(np.float16), (floats(1, 2, 2, 4) * 1e4).astype(np.float16)
+    check(lambda x: op(tf.nn.conv2d(x, w, 1, "SAME"), np.float16(factor)), x)
+
+
+def test_each_part_of_a_mix_has_the_depth_of_the_keys():
+    def build(query, keys):
+        parts = keys, tf.broadcast_to(query, [2, 4, 2]), tf.broadcast_to(keys, [2, 4, 0])
+        return tf.concat(parts, 2) @ floats(3, 2)
+
+    check(build, floats(2, 1, 1), floats(2, 4, 1))
+
+
+def test_a_maximum_over_one_pixel_passes_over_nan_and_infinity():
+    x = floats(1, 4, 4, 2)
+    x[0, 0, 0] = 0, -1
+    check(lambda x: tf.nn.max_pool2d(tf.math.log(x), 1, 2, "VALID"), x)

@@ -153,6 +153,7 @@ def fuse_hard_sigmoid(primitive: Primitive, a: Tensor, b: Tensor) -> Tensor | No
                 (shifted := made_by(source, p.add))
                 and is_constant(shift := shifted.operands[1])
                 and not shift.ndim
+                and abs(shift) <= clipped.params["high"]  # A larger one cancels, and must do so unscaled.
             ):
                 source, offset = shifted.operands[0], float(shift) * slope
             return hard_sigmoid(source, alpha=slope, beta=offset)

@@ -13,7 +13,7 @@ import numpy as np
 from unflow.compiler.rewrites.polynomials import leaves, polynomial
 from unflow.compiler.rewrites.registry import made_by, only_use_of, rewrite
 from unflow.core import prims as p
-from unflow.core.sizes import same_shape
+from unflow.core.sizes import same, same_shape
 from unflow.core.values import Tensor
 from unflow.dtypes import Array
 
@@ -35,7 +35,9 @@ def factor_out_query(x: Tensor, w: Array, bias: Array) -> Tensor | None:
     if query is None or keys is None:
         return None
     query = next((each for each in parts if same_shape(each.shape, query.shape)), query)
-    if query is keys or not same_shape(x.shape[2:], (depth * len(parts),)):  # One step has a query's shape.
+    if query is keys:  # One step has a query's shape.
+        return None
+    if not all(same(part.shape[2], depth) for part in mixed.operands):
         return None
     weights: dict[tuple[int, ...], Array] = collections.defaultdict(
         lambda: np.zeros((depth, w.shape[1]), w.dtype)

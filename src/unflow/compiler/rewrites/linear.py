@@ -50,6 +50,8 @@ def keep_leading_axes(x: Tensor, w: Array, bias: Array) -> Tensor | None:
     source = unreshaped(x)
     if source.ndim <= x.ndim or not same(source.shape[-1], x.shape[-1]) or x.ndim != 2:
         return None
+    if not len(w):  # Empty rows may be regrouped into any number.
+        return None
     return p.reshape(p.affine(source, w, bias), [x.shape[0], w.shape[1]])
 
 
@@ -105,6 +107,8 @@ def scaled(w: Array, factors: Array) -> Array:
 
 @rewrite(p.add, p.multiply, p.divide, named=True)
 def fold_into_layer_before(primitive: Primitive, a: Tensor, b: Tensor) -> Tensor | None:
+    if primitive is not p.add and a.dtype not in p.FLOATS:  # Scaled float16 weights soon underflow.
+        return None
     for x, constant in either_way(a, b)[: 1 if primitive is p.divide else 2]:
         layer = _linear_behind(x)
         vector = None if layer is None else _channel_vector(constant, x, layer)

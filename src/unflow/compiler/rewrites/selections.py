@@ -166,6 +166,7 @@ class Narrower(Retracer):
         """An operation that selected from its first operand, now that this holds nothing else."""
         if apply.primitive is p.gather_p:
             return p.take(operands[0], 0, 1)
-        if apply.primitive is p.conv:
+        # Even a maximum over one pixel changes NaN and -inf.
+        if apply.primitive is p.conv or (apply.primitive is p.pool and not apply.params["mean"]):
             return self.bind(apply, operands, strides=(1,) * len(apply.params["strides"]))[0]
         return operands[0]
