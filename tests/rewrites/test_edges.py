@@ -122,3 +122,9 @@ def test_a_maximum_over_one_pixel_passes_over_nan_and_infinity():
     x = floats(1, 4, 4, 2)
     x[0, 0, 0] = 0, -1
     check(lambda x: tf.nn.max_pool2d(tf.math.log(x), 1, 2, "VALID"), x)
+
+
+def test_a_product_with_a_reciprocal_keeps_its_axes_and_its_other_uses():
+    w = floats(4, 4)
+    check(lambda x: (x @ w) * (tf.ones((1, 1, 1)) / x), floats(2, 4))
+    check(lambda x: [(product := x @ w) * tf.math.rsqrt(abs(x)), product], floats(2, 4))

@@ -27,6 +27,7 @@ _SPIN_MICROSECONDS = 2000  # Long enough to bridge the host steps between two ca
 _BAD_FUSIONS = [
     "SkipLayerNormFusion",  # It takes several times as long as its parts.
     "GatherToSliceFusion",  # A slice stops at the end of the axis, where a range of indices must fail.
+    "DivMulFusion",  # It drops the axes of the 1 in `1 / x * y`, and can leave an invalid graph.
 ]
 
 

@@ -56,9 +56,14 @@ class Deferred:
     def __init__(self, region: Region, compile: Callable[[], Callable[..., Any] | None]) -> None:
         self._region, self._lock, self._compile = region, threading.Lock(), functools.cache(compile)
 
-    def __call__(self, *arguments: Array) -> Sequence[Array]:
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any] | None:
+        """Later calls take no lock, which a fork could leave held."""
         with self._lock:
-            function = self._compile()
+            return self._compile()
+
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        function = self._function
         results = function(*arguments) if function else None
         return runtime.replay(self._region, *arguments) if results is None else results
 
