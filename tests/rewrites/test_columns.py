@@ -262,3 +262,22 @@ def test_a_fixed_feature_used_as_indices_is_checked(second, fails):
 
     examples = strings([example(at=[0, 1], values=[1.0]), example(at=second, values=[2.0])])
     check(build, examples, fails=fails)
+
+
+def test_indices_that_were_picked_from_a_grid_give_the_rows():
+    def build(ids, grid):
+        places = tf.where(ids > 0)
+        sparse = tf.SparseTensor(tf.gather_nd(grid, places), tf.gather_nd(ids, places), [2, 3])
+        return tf.nn.safe_embedding_lookup_sparse(floats(7, 2), sparse)
+
+    compiled(
+        build, np.int64([[1, 0, 2], [0, 5, 6]]), np.stack(np.indices((2, 3)), 2), shapes=[[2, 3], [2, 3, 2]]
+    )
+
+
+def test_reshaping_there_and_back_moves_an_index_that_is_past_its_row():
+    def build(indices):
+        flat, shape = tf.raw_ops.SparseReshape(input_indices=indices, input_shape=[2, 3], new_shape=[6])
+        return tf.raw_ops.SparseReshape(input_indices=flat, input_shape=shape, new_shape=[2, 3])
+
+    check(build, np.int64([[0, 1], [0, 4]]), shapes=[[None, 2]])

@@ -250,7 +250,8 @@ def _before_selection(entries: Entries, keep: Tensor, places: Tensor) -> tuple[E
 def _step_back(count: Dim, entries: Entries, keep: Tensor) -> tuple[Entries, Tensor] | None:
     """The same bags in terms of earlier values, where the origin of the indices allows."""
     indices = entries.indices
-    if (kept := selection(indices)) and (earlier := _before_selection(entries, keep, kept[1])):
+    kept = selection(indices)
+    if kept and kept[0].ndim == 2 and (earlier := _before_selection(entries, keep, kept[1])):
         return earlier[0]._replace(indices=kept[0]), earlier[1]
     if entries.ids is not None and fills_rows_evenly(indices, count):
         return entries._replace(indices=None), keep

@@ -172,7 +172,10 @@ def reshape_known_shape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> An
     resolved = p.from_sizes(new)
     earlier = made_by(indices, sparse_reshape)
     if earlier and earlier.operands[2] is shape:
-        return sparse_reshape(*earlier.operands[:2], resolved)
+        source, first_shape, _ = earlier.operands
+        # There and back again, an index that is past the end of its row moves to a later row.
+        if holds_indices(source, first_shape) or not same_shape(p.to_sizes(first_shape), tuple(new)):
+            return sparse_reshape(source, first_shape, resolved)
     return current_trace().record(sparse_reshape, (indices, shape, resolved), {})[0], resolved
 
 
