@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from oracle import assert_same, check_saved_model, compiled, floats, tf
+from oracle import assert_same, check, check_saved_model, compiled, floats, tf
 
 import unflow
 from unflow.compiler import runtime
@@ -10,6 +10,19 @@ from unflow.compiler.parallelism import Race
 
 v1 = tf.compat.v1
 TOKENS = [np.int32([[3, 1, 2, 5, 0], [0, 4, 0, 2, 1], [0, 0, 0, 0, 0]]), np.int32([[2]])]
+# Keras 3's recurrent layers obey a mask. The warning is only that they do not hand it on to the next layer.
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask attached")
+
+
+def assert_padding_counts_unless(masked, model, path):
+    """TensorFlow's answer for the saved model must depend on the embedding of token 0 only without a mask."""
+    loaded = tf.saved_model.load(str(path))
+    serve, tokens = loaded.signatures["serving_default"], tf.constant(TOKENS[0][: model.input_shape[0]])
+    before = serve(tokens=tokens)
+    for table in (each for each in serve.variables if each.shape == (6, 3)):
+        table[0].assign(table[0] + 1)
+    after = serve(tokens=tokens)
+    assert all(np.array_equal(before[name], after[name]) for name in before) == masked
 
 
 def export(library, path, layers, masked=False):
@@ -21,6 +34,7 @@ def export(library, path, layers, masked=False):
     model = library.Model(tokens, outputs)
     model.set_weights([floats(*each.shape) for each in model.get_weights()])
     model.export(str(path), verbose=False) if library is keras else model.save(path, save_format="tf")
+    assert_padding_counts_unless(masked, model, path)
     return check_saved_model(path, *({"tokens": each} for each in TOKENS))
 
 
@@ -112,6 +126,20 @@ def test_nan_passes_through_a_fused_cell(control_flow):
     assert compiled(build, x, np.int32([5, 5]), floats(2, 4))["lstm"] == 1
 
 
+@pytest.mark.parametrize("cut", [lambda x: x[:, :3], lambda x: (x * floats(4))[:, :3]])
+def test_nan_in_a_column_that_a_cell_does_not_read_stays_out(cut):
+    x = floats(5, 2, 4)
+    x[2, 0, 3] = np.nan
+
+    def build(x, first):
+        def body(time, h):
+            return time + 1, *interpolating_gru(cut(tf.gather(x, time)), h)
+
+        return tf.while_loop(lambda time, _: time < tf.shape(x)[0], body, [0, first])
+
+    assert compiled(build, x, floats(2, 4), shapes=[[None, 2, 4], [2, 4]])["gru"] == 1
+
+
 def test_dropout_on_a_cells_output_leaves_no_loop(control_flow):
     def build(x, lengths, first, keep):
         def dropped(h):
@@ -179,6 +207,7 @@ def test_a_fixed_batch_may_have_no_steps(tmp_path, library, masked):
     spec = tf.TensorSpec([2, None], tf.int32, "tokens")
     serve = tf.function(lambda tokens: dict(zip("yh", model(tokens)))).get_concrete_function(spec)
     tf.saved_model.save(model, tmp_path, serve)
+    assert_padding_counts_unless(masked, model, tmp_path)
     used = check_saved_model(tmp_path, {"tokens": TOKENS[0][:2]}, {"tokens": np.zeros((2, 0), np.int32)})
     assert used["loop"] == 0
 
@@ -196,6 +225,55 @@ def test_a_last_output_that_no_step_wrote_is_zeros(finish, steps):
         return last.stack(), h
 
     assert compiled(build, floats(steps, 2, 3), floats(2, 4), shapes=[[None, 2, 3], [2, 4]])["loop"] == 0
+
+
+def scan(x, first, count, outputs, place=lambda time: time, extra=lambda: 0.0):
+    """A GRU that takes `count` steps, and writes each to its place in the outputs."""
+
+    def body(time, outputs, h):
+        [h] = interpolating_gru(tf.gather(x, time) + extra(), h)
+        return time + 1, outputs.write(place(time), h), h
+
+    return tf.while_loop(lambda time, *_: time < count, body, [0, outputs, first])[1]
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda x: x[0],
+        lambda x: tf.gather_nd(x, [0, 1]),
+        lambda x: tf.cast(6 // tf.math.count_nonzero(x), tf.float32),
+    ],
+)
+def test_a_loop_of_no_steps_does_not_fail_for_what_its_body_reads(control_flow, extra, steps):
+    def build(x, first):
+        outputs = tf.TensorArray(tf.float32, count := tf.shape(x)[0], element_shape=[2, 4])
+        return scan(x, first, count, outputs, extra=lambda: extra(x)).stack()
+
+    assert compiled(build, floats(steps, 2, 3), floats(2, 4), shapes=[[None, 2, 3], [2, 4]])["loop"] == 0
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+@pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.parametrize("size", [1, 3], ids=["last step", "all steps"])
+@pytest.mark.parametrize("rows", [None, 2])
+def test_outputs_that_no_step_wrote_need_a_known_shape(control_flow, rows, size, uniform, count):
+    def build(x, first, count):
+        outputs = tf.TensorArray(tf.float32, size, infer_shape=uniform)
+        first = tf.reshape(first, [tf.shape(x)[1], 4])
+        return scan(x, first, count, outputs, lambda time: time if size > 1 else 0).stack()
+
+    shapes = [[3, rows, 3], [rows, 4], []]
+    check(build, floats(3, 2, 3), floats(2, 4), np.int32(count), shapes=shapes, fails=...)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_loop_that_must_fail_does_so_only_when_it_runs(taken):
+    def build(x, first, taken):
+        return tf.cond(taken, lambda: scan(x, first, 5, tf.TensorArray(tf.float32, 5)).read(0), lambda: first)
+
+    check(build, floats(3, 2, 3), floats(2, 4), np.array(taken), fails=taken)
 
 
 @pytest.mark.parametrize(

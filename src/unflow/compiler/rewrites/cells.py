@@ -75,7 +75,12 @@ def _linear(x: Tensor, is_input: IsInput, depth: int = 16) -> Linear | None:
         and source.params["axis"] == 1
         and all(map(is_constant, others))
     ):
-        return first.mapped(lambda a: a[..., others[0].item() : others[1].item() : source.params["step"]])
+        cut = first.mapped(lambda a: a[..., others[0].item() : others[1].item() : source.params["step"]])
+        # A weight of zero would not keep out a NaN in a column that is cut off.
+        drops = not made_by(source.operands[0], p.affine) and not all(
+            cut.matrix(each).any(1).all() for each in cut.weights
+        )
+        return whole if drops and is_input(x) else cut
     if source.primitive is p.concat_p and source.params["axis"] == 1 and all(parts):
         present: Any = parts
         sources = {each: None for part in present for each in part.weights}

@@ -6,7 +6,7 @@ from typing import Any
 
 from unflow.compiler.rewrites.registry import is_constant, made_by, rewrite
 from unflow.core import prims as p
-from unflow.core.sizes import is_natural, same
+from unflow.core.sizes import Dim, is_natural, larger, same
 from unflow.core.tracing import current_trace
 from unflow.core.values import Apply, Tensor
 from unflow.dtypes import DType, int32
@@ -84,21 +84,27 @@ def creation_of(handle: Tensor) -> Apply | None:
     return made_by(handle, tensor_arrays.TensorArrayV3)
 
 
-def _scattered(handle: Tensor, flow: Tensor, dtype: DType) -> Tensor | None:
-    """The tensor whose rows are all that the array holds."""
+def _scattered(handle: Tensor, flow: Tensor, dtype: DType) -> tuple[Tensor, Dim] | None:
+    """The tensor whose rows are the array's first elements and all that it holds, and the array's size."""
     created, scatter = creation_of(handle), made_by(flow, tensor_arrays.array_scatter)
     if created is None or scatter is None or scatter.operands[0] is not handle:
         return None
     _, indices, x, first_flow = scatter.operands
     if first_flow is not created.outputs[1] or not x.ndim or not dtype == x.dtype == created.params["dtype"]:
         return None
+    if not _is_range(indices, x.shape[0]) or not fits(x.shape[1:], created.params["element_shape"]):
+        return None
     size = p.to_size(created.operands[0])
-    whole = same(size, x.shape[0]) or (same(size, 0) and created.params["dynamic_size"])
-    return (
-        x
-        if whole and _is_range(indices, x.shape[0]) and fits(x.shape[1:], created.params["element_shape"])
-        else None
-    )
+    return x, larger(size, x.shape[0]) if created.params["dynamic_size"] else size
+
+
+def require_room(count: Dim, size: Dim) -> None:
+    p.require_at_most(count, size, "{} elements are written, and there is room for {}")
+
+
+def padded(rows: Tensor, size: Dim) -> Tensor:
+    """Elements that were never set are zeros."""
+    return p.pad(rows, [(0, size - rows.shape[0]), *[(0, 0)] * (rows.ndim - 1)])
 
 
 def _is_range(indices: Tensor, count: Any) -> bool:
@@ -115,22 +121,27 @@ def _is_range(indices: Tensor, count: Any) -> bool:
 def read_of_tensor(handle: Tensor, index: Tensor, flow: Tensor, *, dtype: DType) -> Tensor | None:
     # Only in a loop. Elsewhere there is nothing to gain, and reading twice should fail.
     in_loop = not is_constant(handle) and handle.block is not current_trace().block
-    x = _scattered(handle, flow, dtype) if in_loop and not index.ndim else None
-    return None if x is None else p.gather(x, index)
+    found = _scattered(handle, flow, dtype) if in_loop and not index.ndim else None
+    return p.gather(found[0], index) if found and same(found[0].shape[0], found[1]) else None
 
 
 @rewrite(tensor_arrays.array_gather)
 def gather_of_tensor(
     handle: Tensor, indices: Tensor, flow: Tensor, *, dtype: DType, element_shape: ShapeAttr
 ) -> Tensor | None:
-    x = _scattered(handle, flow, dtype)
-    if x is None or not _is_range(indices, x.shape[0]) or not fits(x.shape[1:], element_shape):
+    if (found := _scattered(handle, flow, dtype)) is None:
         return None
-    if not is_complete(element_shape) and not is_complete(handle.producer.params["element_shape"]):
+    (x, size), params = found, handle.producer.params
+    if not _is_range(indices, size) or not fits(x.shape[1:], element_shape):
+        return None
+    require_room(x.shape[0], size)
+    if not is_complete(element_shape) and not is_complete(params["element_shape"]):
+        # Where all elements have one shape, the first that is written tells it.
+        needed = 1 if params["identical_element_shapes"] else larger(size, 1)
         p.require_at_most(
-            1, x.shape[0], "an array whose element shape is not known needs {} element, and has {}"
+            needed, x.shape[0], "an array whose element shape is not known needs {} written, and has {}"
         )
-    return x
+    return padded(x, size)
 
 
 @rewrite(tensor_arrays.array_size)
@@ -138,8 +149,9 @@ def size_of_array(handle: Tensor, flow: Tensor) -> Tensor | None:
     created = creation_of(handle)
     if created is None:
         return None
-    if (x := _scattered(handle, flow, created.params["dtype"])) is not None:
-        return p.scalar(x.shape[0], int32)
+    if found := _scattered(handle, flow, created.params["dtype"]):
+        require_room(found[0].shape[0], found[1])
+        return p.scalar(found[1], int32)
     size = created.operands[0]
     fixed = not created.params["dynamic_size"] and not size.ndim and is_natural(p.to_size(size))
     return size if fixed and made_by(flow, p.loop_p) else None

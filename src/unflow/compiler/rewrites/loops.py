@@ -10,8 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from unflow.compiler.dead_code import is_unseeded_draw
+from unflow.compiler.rewrites.algebra import CAN_FAIL
 from unflow.compiler.rewrites.cells import Cell, find_cell
-from unflow.compiler.rewrites.lists import can_check, creation_of, fits, require_fit, states_whole_shape
+from unflow.compiler.rewrites.lists import (
+    can_check,
+    creation_of,
+    fits,
+    padded,
+    require_fit,
+    require_room,
+    states_whole_shape,
+)
 from unflow.compiler.rewrites.registry import (
     either_way,
     is_constant,
@@ -28,6 +37,7 @@ from unflow.core.sizes import Dim, at_most, is_natural, larger, same, same_shape
 from unflow.core.tracing import Rewrites
 from unflow.core.values import Apply, Block, Effect, Staged, Tensor, Type, is_typed
 from unflow.dtypes import Array, int32, int64
+from unflow.errors import Error
 from unflow.ops import lists, tensor_arrays
 
 
@@ -54,7 +64,7 @@ class LoopRemover(Retracer):
             start = len(self.trace.block.applies)
             try:
                 return _Steps(self, apply, operands).results()
-            except Declined:
+            except (Declined, Error):  # A loop that is seen to fail may be in a branch that is not taken.
                 self.trace.discard_effects(start)
             return self._lighten(apply, operands)
         if apply in self._hoisted:
@@ -95,6 +105,17 @@ def _is_by_rows(x: Tensor, source: Staged) -> bool:
         elif inputs & by_rows:
             by_rows.update(apply.outputs)
     return x in by_rows
+
+
+def _may_be_out_of_range(apply: Apply) -> bool:
+    if (
+        apply.primitive is p.gather_p
+        and is_constant(indices := apply.operands[1])
+        and apply.params["natural"]
+    ):
+        return not at_most(int(indices.max(initial=-1)) + 1, apply.operands[0].shape[apply.params["axis"]])
+    is_division = apply.primitive in CAN_FAIL and apply.outputs[0].dtype.kind != "f"
+    return is_division or apply.primitive in (p.gather_p, p.gather_nd_p)
 
 
 def _counts(value: Staged, first: Tensor, following: Tensor) -> bool:
@@ -164,9 +185,15 @@ class _Steps:
             apply: Any = x.producer
             if apply.blocks or apply.effect is not Effect.NONE:
                 raise Declined
-            self.invariants.update(
-                zip(apply.outputs, self.retracer.bind(apply, list(map(self.invariant, apply.operands))))
-            )
+            operands = list(map(self.invariant, apply.operands))
+            compute = functools.partial(self.retracer.bind, apply, operands)
+            if x.block is self.body and _may_be_out_of_range(apply) and not at_most(1, self.count):
+                # A loop of no steps must not fail for what its body would have read.
+                unused = p.zeros(apply.primitive.result(*operands, **apply.params).shape, x.dtype)
+                outputs: Sequence[Tensor] = p.branch(p.scalar(self.count) > 0, [lambda: [unused], compute])
+            else:
+                outputs = compute()
+            self.invariants.update(zip(apply.outputs, outputs))
         return self.invariants[x]
 
     def results(self) -> list[Tensor]:
@@ -353,9 +380,7 @@ class _Steps:
             (state for state, new in self.following.items() if new is x and state in self.last), None
         )
         if not may_be_unset or at_most(1, self.count):
-            self.checks.append(
-                functools.partial(p.require_at_most, 1, self.count, "the loop needs {} step, and takes {}")
-            )
+            self._require_step()
             return p.take(self._all_steps(x), self.count - 1, 0) if state is None else self.last[state]
         if state is not None:
             return p.where(p.equal(p.scalar(self.count), 0), 0, self.last[state])
@@ -378,10 +403,10 @@ class _Steps:
             handle, index, item = put.operands
             reserved = made_by(first, lists.TensorListReserve)
             if handle is value and reserved and is_natural(size := p.to_size(reserved.operands[1])):
-                grows = put.params["resize_if_index_out_of_bounds"]
-                rows = self._rows(
-                    index, item, size, grows=grows, shaped=states_whole_shape(reserved.operands[0])
-                )
+                if put.params["resize_if_index_out_of_bounds"] and self._is_counter(index):
+                    size = larger(size, self.count)
+                shaped = states_whole_shape(reserved.operands[0]) or not self._is_read_without_shape(value)
+                rows = self._rows(index, item, size, shaped=shaped)
                 if rows.dtype == reserved.params["element_dtype"] and can_check(
                     rows.shape[1:], reserved.operands[0]
                 ):
@@ -391,8 +416,11 @@ class _Steps:
             handle, index, item, flow = put.operands
             created = None if self._varies(handle) else creation_of(array := self.invariant(handle))
             if flow is value and created and first is created.outputs[1] and self._is_counter(index):
-                size, grows = p.to_size(created.operands[0]), created.params["dynamic_size"]
-                rows = self._rows(index, item, size, grows=grows)
+                rows = self._all_steps(item)
+                if not created.params["dynamic_size"]:
+                    self.checks.append(
+                        functools.partial(require_room, self.count, p.to_size(created.operands[0]))
+                    )
                 if fits(rows.shape[1:], created.params["element_shape"]):
                     return lambda: tensor_arrays.array_scatter(
                         array, p.arange(rows.shape[0], int32), rows, first
@@ -402,22 +430,35 @@ class _Steps:
             return lambda: p.take(steps, self.count, 0)
         raise Declined
 
-    def _rows(self, index: Tensor, item: Tensor, size: Dim, *, grows: bool, shaped: bool = False) -> Tensor:
+    def _is_read_without_shape(self, value: Staged) -> bool:
+        """Whether the list is certain to be read after the loop by an op that leaves a size open."""
+        output = dict(zip(self.first, self.loop.outputs))[value]
+        return any(
+            user
+            and user.primitive in (lists.TensorListStack, lists.TensorListGetItem)
+            and user.outputs[0].block is output.block
+            and is_constant(user.operands[-1])
+            and not states_whole_shape(user.operands[-1])
+            for user in self.retracer.users[output.serial]
+        )
+
+    def _rows(self, index: Tensor, item: Tensor, size: Dim, *, shaped: bool) -> Tensor:
         """The elements of a list of `size`, after each step has put `item` at `index`.
 
-        The list is `shaped` if it knows the whole shape of its elements.
+        Unless the list is `shaped`, only an element that was set tells the shape of the others.
         """
         if is_uniformly(index, 0) and same(size, 1):
             return self._at_last_step(item, may_be_unset=shaped)[None]
         if not self._is_counter(index):
             raise Declined
-        steps, size = self._all_steps(item), larger(size, self.count) if grows else size
-        self.checks.append(
-            functools.partial(
-                p.require_at_most, self.count, size, "the loop writes {} elements to a list of {}"
-            )
-        )
-        return p.pad(steps, [(0, size - self.count), *[(0, 0)] * (steps.ndim - 1)])
+        self.checks.append(functools.partial(require_room, self.count, size))
+        if not shaped and not same(size, self.count):
+            self._require_step()
+        return padded(self._all_steps(item), size)
+
+    def _require_step(self) -> None:
+        message = "the loop needs {} step, and takes {}"
+        self.checks.append(functools.partial(p.require_at_most, 1, self.count, message))
 
 
 @host(lambda running: [Type(int64, running.shape), Type(int32, running.shape[1:])])
