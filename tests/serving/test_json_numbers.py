@@ -62,3 +62,16 @@ def test_damaged_documents_have_the_same_outcome():
 def test_every_truncation_is_refused():
     whole = json.dumps({"inputs": rng.standard_normal((20, 3)).tolist()}).encode()
     assert all(outcome(quickly, whole[:end], "float32") is None for end in range(len(whole)))
+
+
+def test_numbers_of_every_length_have_the_same_values():
+    def digits(count):
+        return "".join(map(str, rng.integers(1, 10, count)))
+
+    lengths = [*range(1, 34), 400]
+    numbers = [f"{digits(before)}.{digits(after)}e-{before}" for before in lengths for after in lengths]
+    numbers += [f"-0.{'0' * zeros}{digits(20)}E+{zeros:09}" for zeros in lengths]
+    numbers += [f"1e-{'9' * 30}", f"0e{'9' * 30}", *map(digits, range(1, 34))]
+    body = b'{"inputs": [%s]}' % ",".join(numbers).encode()
+    assert type(json_numbers.parse(body)["inputs"]) is json_tensors.Block
+    assert outcome(quickly, body, "float32") == outcome(usually, body, "float32") is not None
