@@ -5,6 +5,7 @@ import pytest
 from oracle import MODES, assert_same, floats, load_graph, tf
 
 import unflow
+from unflow.model.entry import MOST_VARIANTS
 
 v1 = tf.compat.v1
 kinds = pytest.mark.parametrize("resource", [False, True], ids=["ref", "resource"])
@@ -97,6 +98,35 @@ def test_a_variable_shares_no_memory_with_the_caller():
     [returned] = model.run(["reset"], {"step": given})
     given[0] = returned[0] = 99
     assert model.run(["next"], {"step": [1]})[0] == 6
+
+
+def test_a_call_beyond_the_last_variant_does_not_give_a_variable_away():
+    with tf.Graph().as_default() as graph:
+        v, x = v1.Variable(floats(2)), v1.placeholder(tf.float32)
+        double, y = v.assign(v * 2).op, tf.cond(tf.rank(x) < MOST_VARIANTS, lambda: x, v.read_value)
+    model = load_graph(graph)
+    model.run([], targets=[v.initializer.name])
+    model.run([], targets=[double.name])
+    for ndim in range(MOST_VARIANTS + 2):
+        [got] = model.run([y.name], {x.name: np.ones([1] * ndim, np.float32)})
+        if ndim >= MOST_VARIANTS:
+            assert_same(got, floats(2) * 2)
+        got[...] = 0
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: [tf.rank(tf.reduce_sum(x, -1))],
+        lambda x: [tf.random.uniform([2], seed=3), tf.reduce_sum(x, -1)],
+    ],
+    ids=["only the rank is used", "a seeded sequence moves on once"],
+)
+def test_a_rank_that_was_learnt_may_change(build):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, None])
+        fetches = build(tf.squeeze(x))
+    check_calls(graph, [(fetches, {x: floats(rows, 3)}, []) for rows in (1, 1, 2, 1)])
 
 
 def test_an_uninitialized_variable_is_named():

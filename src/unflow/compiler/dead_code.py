@@ -16,9 +16,14 @@ def remove_dead_code(block: Block) -> None:
     _sweep(block, live, kept)
 
 
+def is_seeded_draw(apply: Apply) -> bool:
+    """It moves a sequence on. It goes by name, so that other models need not import those ops."""
+    return "sequence" in apply.params and apply.params["sequence"].is_seeded
+
+
 def is_unseeded_draw(apply: Apply) -> bool:
-    """Nobody can tell whether it ran. It goes by name, so that other models need not import those ops."""
-    return apply.primitive.name == "draw" and not apply.params["sequence"].is_seeded
+    """Nobody can tell whether it ran."""
+    return apply.primitive.name == "draw" and not is_seeded_draw(apply)
 
 
 def _mark_values(values: Iterable[Tensor], live: set[int]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from unflow.core.tracing import Primitive
-from unflow.core.values import Tensor, Type, is_typed, type_of
+from unflow.core.values import Effect, Tensor, Type, is_typed, type_of
 from unflow.dtypes import Array
 
 
@@ -28,7 +28,10 @@ class Hints:
     def typed(self, x: Tensor, key: Hashable) -> Tensor:
         if is_typed(x) or self.seen.get(key, ()) is None:
             return x
-        return observe(x, hints=self, key=key, assumed=self.seen.get(key))
+        observed = observe(x, hints=self, key=key, assumed=self.seen.get(key))
+        if key in self.seen:  # An answer can rest on the rank alone, and would leave the guard unused.
+            observed.producer.effect = Effect.CHECK
+        return observed
 
     def __repr__(self) -> str:
         return "<hints>"

@@ -12,6 +12,7 @@ import numpy as np
 
 from unflow.collector import collecting_rarely
 from unflow.compiler import pipeline
+from unflow.compiler.dead_code import is_seeded_draw
 from unflow.compiler.evaluator import Evaluator, Schedule
 from unflow.compiler.hints import Hints, WrongGuess, observe
 from unflow.compiler.plan import Options, Plan
@@ -143,18 +144,18 @@ class Entry:
             }
             if assumption not in self.variants:
                 if len(self.variants) >= MOST_VARIANTS:
-                    return self._uncompiled(any(each.uses_state for each in self.variants.values()))
+                    return self._uncompiled()
                 with collecting_rarely():
                     self.variants[assumption] = self._compile(assumption)
             return self.variants[assumption]
 
     def _compile(self, assumption: Assumption) -> Variant:
         if not self.options.compile or not (self.feeds or self.schedule.fetches):
-            return self._uncompiled(uses_state=True)
+            return self._uncompiled()
         try:
             hints = self._hints.get(assumption) or Hints()
             trace = self.stage(assumption, hints)
-            if trace.uses_state and hints.seen:  # A call with effects cannot be run again.
+            if hints.seen and not _can_run_again(trace):
                 trace = self.stage(assumption)
             if reasons := self.blockers | pipeline.refusals(trace.block):
                 raise refusal(self.what, reasons)
@@ -164,9 +165,9 @@ class Entry:
                 raise
             if not isinstance(error, Error):
                 log.warning("%s could not be compiled, and runs more slowly", self.what, exc_info=True)
-            return self._uncompiled(uses_state=True)
+            return self._uncompiled()
         run: Callable[..., Sequence[Array]] = plan.run
-        if not trace.uses_state and any(apply.primitive is observe for apply in trace.block.walk()):
+        if _can_run_again(trace) and any(apply.primitive is observe for apply in trace.block.walk()):
             self._hints[assumption] = hints
             run = functools.partial(self._run_and_learn, plan, assumption)
         return Variant(run, plan, self.store.epoch, trace.uses_state)
@@ -195,12 +196,14 @@ class Entry:
 
         return pipeline.stage(self.store, record, rewrite=self.options.rewrite, hints=hints)
 
-    def _uncompiled(self, uses_state: bool) -> Variant:
+    def _uncompiled(self) -> Variant:
+        """It may touch any state, even where the plans for other ranks touch none."""
+
         def run(*arrays: Array) -> list[Array]:
             with eagerly(), np.errstate(all="ignore"):
                 return self._evaluate(*arrays)
 
-        return Variant(run, None, self.store.epoch, uses_state)
+        return Variant(run, None, self.store.epoch, uses_state=True)
 
     def _evaluate(self, *values: Tensor) -> list[Tensor]:
         by_port = {
@@ -208,6 +211,11 @@ class Entry:
             for feed, value in zip(self.feeds, values)
         }
         return self.evaluator.run(self.schedule, [by_port[port] for port in self.schedule.fed])
+
+
+def _can_run_again(trace: Trace) -> bool:
+    """Whether a call that a wrong guess has stopped half-way leaves nothing behind."""
+    return not trace.uses_state and not any(map(is_seeded_draw, trace.block.walk()))
 
 
 def _unshared(results: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
