@@ -395,3 +395,23 @@ def test_a_missing_gradient_is_refused_only_where_it_is_needed(build, message):
     with pytest.raises(unflow.UnsupportedError, match=f"'here'.*{message}"):
         model.gradients(feeds, needed.name, "x")
     assert model.gradients(feeds, beside.name, "x")["x"] == 1
+
+
+def test_a_root_or_reciprocal_that_is_not_chosen_gives_no_nan():
+    functions = [tf.sqrt, tf.math.rsqrt, tf.math.reciprocal, lambda x: raw.Inv(x=x)]
+    x = np.float32([-1, 0, 0.5, 4])
+    agrees(lambda x: [*(tf.where(x > 0, f(x), x) for f in functions), tf.maximum(tf.sqrt(x * x), 1)], x)
+
+
+def test_cross_entropy_with_labels_that_do_not_sum_to_one():
+    labels = np.float32([[0, 1, 0], [1, 0, 1], [0, 0, 0]])
+    agrees(lambda x, y: list(raw.SoftmaxCrossEntropyWithLogits(features=x, labels=y)), normal(3, 3), labels)
+
+
+def test_cumulative_products_with_zeros():
+    x = np.float32([[2, 0, 3, 5], [0, 2, 0, 3]])
+    agrees(lambda x: [tf.math.cumprod(x, 1, *how) for how in itertools.product([False, True], repeat=2)], x)
+
+
+def test_a_stitched_row_that_is_replaced_gets_nothing():
+    agrees(lambda x: tf.dynamic_stitch([[0, 1, 1], 0], [x, x[0] * x[1]]), normal(3, 2))

@@ -12,7 +12,7 @@ from unflow.compiler.autodiff.tape import named, rule, summed_to
 from unflow.core import prims as p
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor
-from unflow.dtypes import DType
+from unflow.dtypes import DType, int32
 from unflow.ops import math as ops
 from unflow.ops import reductions, special
 
@@ -154,11 +154,19 @@ def _cumulative_sum(at: int, dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> 
 
 @rule(reductions.cumprod)
 def _cumulative_product(at: int, dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
-    return ops.DivNoNan(_cumulative_sum(at, dy * y, y, x, axis=axis), x)
+    """A zero cannot be divided out, so it gets the products in which it is the only one, made without it."""
+    is_zero = p.equal(x, 0)
+    factors = p.where(is_zero, 1, x)
+    alone = p.equal(p.cumsum(p.cast(is_zero, int32), axis=axis), 1)
+    with_all, without = (
+        _cumulative_sum(at, terms, y, x, axis=axis)
+        for terms in (dy * y, _only(alone, dy * reductions.cumprod(factors, axis=axis)))
+    )
+    return p.where(is_zero, without, with_all / factors)
 
 
 @rule(p.softmax)
-def _softmax(at: int, dy: Tensor, y: Tensor, x: Tensor, *, log: bool) -> Tensor:
+def softmax_gradient(at: int, dy: Tensor, y: Tensor, x: Tensor, *, log: bool) -> Tensor:
     if log:
         return dy - p.reduce_sum(dy, -1, keepdims=True) * p.exp(y)
     return (dy - p.reduce_sum(dy * y, -1, keepdims=True)) * y

@@ -140,7 +140,9 @@ class Differentiator(Evaluator):
         if (rule := (SYMBOLIC_RULES if tape.symbolic else RULES).get(node.op)) is None:
             return None
         values = list(map(tape.value, inputs))
-        return lambda dys, wanted: [rule(at, dys[0], *values, **node.prepared[1]) for at in wanted]
+        return lambda dys, wanted: [
+            rule(at, dys if len(dys) > 1 else dys[0], *values, **node.prepared[1]) for at in wanted
+        ]
 
     def _custom_gradient(self, tape: Tape, name: str, inputs: Sequence[Tensor]) -> Pull | None:
         """For an IdentityN node, whose outputs are like its inputs."""

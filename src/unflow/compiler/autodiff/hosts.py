@@ -74,6 +74,7 @@ for _primitive in (
     scatter.slice_into_zeros,
     scatter.update_slice,
     segments.dynamic_partition,
+    segments.dynamic_stitch,
     sparse.sparse_concat,
     sparse.sparse_fill_empty_rows,
     sparse.sparse_reorder,
@@ -83,12 +84,6 @@ for _primitive in (
     sparse_math.dense_at,
 ):
     rule(_primitive)(functools.partial(_by_tracing, _primitive))
-
-
-@rule(segments.dynamic_stitch)
-def _stitch(at: int, dy: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
-    """As in TensorFlow, a row that a later one replaced has a share too."""
-    return p.gather(dy, inputs[at - len(inputs) // 2])
 
 
 @rule(segments.segment_reduce, segments.unsorted_segment_reduce)

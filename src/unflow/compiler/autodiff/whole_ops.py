@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unflow.compiler.autodiff.tape import named, summed_to
+from unflow.compiler.autodiff.arithmetic import softmax_gradient
+from unflow.compiler.autodiff.tape import filled, named, summed_to
 from unflow.core import prims as p
 from unflow.core.values import Tensor
 from unflow.dtypes import float32
@@ -16,7 +17,10 @@ from unflow.ops import math
 from unflow.ops.fake_quantization import nudge
 
 Rules = dict[str, Callable[..., Tensor]]
-"""By op: `rule(at, dy, *inputs, **attrs)` gives the gradient of input `at`."""
+"""By op: `rule(at, dy, *inputs, **attrs)` gives the gradient of input `at`.
+
+For an op with several outputs, `dy` is a list, with None where no gradient came.
+"""
 
 
 def _binary(*formulas: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -25,6 +29,21 @@ def _binary(*formulas: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[.
 
 def _nonzero(x: Tensor) -> Tensor:
     return p.cast(p.not_equal(x, 0), x.dtype)
+
+
+def _unless_zero(slope: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda at, dy, x: math.MulNoNan(slope(x), dy)
+
+
+def _cross_entropy(at: int, dys: list[Tensor], logits: Tensor, labels: Tensor) -> Tensor:
+    """TensorFlow's formula is for labels that sum to one, and it uses it for any."""
+    loss, backprop = named("SoftmaxCrossEntropyWithLogits")(logits, labels)
+    by_loss, by_backprop = filled(dys, [loss, backprop])
+    scores = p.broadcast_to(logits, backprop.shape)
+    if at:
+        return summed_to(by_loss[:, None] * -p.softmax(scores, log=True), labels.shape)
+    through = softmax_gradient(0, by_backprop, p.softmax(scores, log=False), scores, log=False)
+    return summed_to(by_loss[:, None] * backprop + through, logits.shape)
 
 
 def _fake_quantized(
@@ -51,7 +70,7 @@ def _refused(at: int, dy: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
     raise UnsupportedError("unflow has no gradient for it")
 
 
-RULES: Rules = {
+_COMMON: Rules = {
     # These discard a NaN, which would otherwise come back as a gradient.
     "DivNoNan": _binary(
         lambda dy, x, y: math.DivNoNan(dy, y), lambda dy, x, y: dy * math.DivNoNan(math.DivNoNan(-x, y), y)
@@ -66,6 +85,7 @@ RULES: Rules = {
     ),
     # At zero it has the slope of the positive side, which the leaky relu inside it has not.
     "Selu": lambda at, dy, x: named("SeluGrad")(dy, named("Selu")(x)),
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "FakeQuantWithMinMaxArgs": _fake_quantized,
     "FakeQuantWithMinMaxVars": _fake_quantized,
     "FakeQuantWithMinMaxVarsPerChannel": _fake_quantized,
@@ -75,7 +95,14 @@ RULES: Rules = {
     "QuantizeAndDequantizeV4": _refused,
 }
 
-SYMBOLIC_RULES: Rules = RULES | {
+RULES: Rules = _COMMON | {
+    # Where no gradient comes, as on the side that a `where` leaves, a slope that is not finite does no harm.
+    "Sqrt": _unless_zero(lambda x: 0.5 / p.sqrt(x)),
+    "Rsqrt": _unless_zero(lambda x: -0.5 / p.sqrt(x) / x),
+    **dict.fromkeys(("Reciprocal", "Inv"), _unless_zero(lambda x: -1 / x / x)),
+}
+
+SYMBOLIC_RULES: Rules = _COMMON | {
     "Asinh": lambda at, dy, x: dy * math.on_numpy(np.cosh)(math.on_numpy(np.arcsinh)(x)),
     "Acosh": lambda at, dy, x: dy * math.on_numpy(np.sinh)(math.on_numpy(np.arccosh)(x)),
     "Range": lambda at, dy, *inputs: None,
