@@ -261,3 +261,50 @@ def test_angles_follow_the_signs_of_zeros_and_infinities(path):
 def test_integer_products_are_exact(path):
     large, empty = np.int64([[2**31 + 1, 2**30 + 1, 3], [-1, 1, 1]]), np.zeros((2, 0), np.int64)
     agrees(path, lambda x: [tf.reduce_prod(x, axes) for axes in (0, 1, None)], [large], [empty])
+
+
+def test_scatters_and_segment_sums_lose_no_update_where_indices_repeat(path):
+    def build(x, ids):
+        return (
+            tf.math.unsorted_segment_sum(x, ids, 2),
+            tf.scatter_nd(ids[:, None], x, [2, 8]),
+            tf.tensor_scatter_nd_sub(tf.ones([2, 8]), ids[:, None], x),
+        )
+
+    many = np.rint(normal(100_000, 8)), np.arange(100_000) % 2
+    agrees(path, build, many, [x[:0] for x in many])
+
+
+def test_a_product_with_a_reciprocal_keeps_its_axes_and_its_other_uses(path):
+    def build(x, n):
+        y = x @ normal(4, 4)
+        return y * (tf.ones((1, 1, 1)) / x), y * tf.math.rsqrt(abs(x)), y, tf.truncatemod(1, n)
+
+    agrees(path, build, (normal(2, 4), np.int32([1, 2, -3])))
+
+
+def test_more_positions_than_a_table_has_fail(tmp_path, path):
+    def function(x):
+        return {"y": tf.gather(normal(3, 4), tf.range(tf.size(x)))}
+
+    unflow.export_onnx(saved(tmp_path, function, x=tf.TensorSpec([None])), path)
+    assert_same(opened(path)(x=normal(3))["y"], function(normal(3))["y"].numpy())
+    with pytest.raises(Exception, match="out of data bounds"):
+        opened(path)(x=normal(4))
+
+
+def test_a_range_has_tensorflows_count_and_does_not_drift(path):
+    bounds = np.float32([[0.5, 4, 0.7], [0, 1e4, 0.1], [3, -1, -0.3], [2, 2, 1]])
+    agrees(path, lambda x: tf.range(x[0], x[1], x[2]), *bounds[:, None])
+    with pytest.raises(Exception, match="out of data bounds"):
+        opened(path)(Placeholder=np.float32([1, 0, 1]))
+
+
+@pytest.mark.parametrize("depth", [3, 16])
+def test_a_maximum_pool_takes_infinities_and_pads_unknown_sizes(depth, path):
+    def build(x):
+        return tf.nn.max_pool2d(tf.ensure_shape(x, [None, None, None, depth]), 3, 2, "SAME")
+
+    masked = normal(1, 8, 8, depth)
+    masked[:, :4] = -np.inf
+    agrees(path, build, [normal(2, 7, 6, depth)], [masked])

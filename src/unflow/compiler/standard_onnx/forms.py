@@ -143,6 +143,12 @@ form("size_check")(p.size_check.onnx)
 form("arg_extremum")(lambda g, x, **how: p.arg_extremum.onnx(g, x, **how) if x.dtype in p.NUMBERS else None)
 
 
+@form("gather")
+def _gather(g: Writer, x: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Any:
+    """Where a Range feeds a Gather directly, the runtime makes a Slice, which stops and does not fail."""
+    return p.gather_p.onnx(g, x, indices, axis=axis, natural=natural and indices.ndim != 1)
+
+
 @form("broadcast")
 def _broadcast(g: Writer, x: Tensor, shape: Tensor) -> Any:
     y = g.Expand(x, shape)
@@ -159,6 +165,18 @@ def _resize(g: Writer, x: Tensor, size: Tensor, **mode: bool) -> Any:
     if mode["linear"]:
         return resize.onnx(g, wide, size, **mode)
     return g.cast(resize.onnx(g, wide, size, **mode), x.dtype) if x.dtype.itemsize < 4 else None
+
+
+@form("pool")
+def _pool(g: Writer, x: Tensor, **how: Any) -> Any:
+    """A plan's guard leaves infinities to NumPy too, but SAME pads with them where sizes are unknown."""
+    if how["mean"] or not p.pool.lowers(x, **how):
+        return None
+    before = len(g.guards)
+    y = p.pool.onnx(g, x, **how)
+    del g.guards[before:]
+    g.fail_unless(g.Not(g.IsNaN(g.ReduceSum(x, keepdims=0))))
+    return g.Max(y, _f(np.finfo(float32).min))  # TensorFlow's maximum starts there.
 
 
 @form("attention")
@@ -191,7 +209,17 @@ def _argwhere(g: Writer, x: Tensor) -> Any:
 
 @form("_range")
 def _range(g: Writer, *bounds: Tensor) -> Any:
-    return g.Range(*(g.Reshape(x, g.int64s([])) for x in bounds)) if bounds[0].dtype in p.NUMBERS else None
+    if (dtype := bounds[0].dtype) not in p.NUMBERS:
+        return None
+    start, limit, delta = (g.Reshape(x, g.int64s([])) for x in bounds)
+    rising = g.Greater(delta, np.zeros((), dtype))
+    g.fail_unless(g.Or(g.Equal(start, limit), g.Equal(rising, g.Less(start, limit))))
+    if dtype in p.INTEGERS:
+        return g.Range(start, limit, delta)
+    # The runtime rounds the count in another way, and adds the steps up one by one, so that they drift.
+    count = g.Ceil(g.Abs(g.Sub(g.Div(limit, delta), g.Div(start, delta))))
+    g.fail_unless(g.Less(count, np.array(np.inf, dtype)))
+    return g.Add(start, g.Mul(g.cast(g.Range(_ZERO, g.cast(count, int64), _ONE), dtype), delta))
 
 
 @form("_checked_shape", "_shape_at_run_time")
@@ -207,8 +235,17 @@ def _bucketize(g: Writer, x: Tensor, *, boundaries: tuple[float, ...]) -> Any:
     return g.ReduceSum(g.cast(passed, int32), g.int64s([-1]), keepdims=0)
 
 
+def _scatter_in_order(g: Writer, x: Any, indices: Any, updates: Any, reduction: str) -> Any:
+    """The runtime's ScatterND shares the updates among threads, which lose some where indices repeat."""
+    shape = g.Shape(x)
+    places = g.GatherND(g.Reshape(g.Range(_ZERO, g.Size(x), _ONE), shape, allowzero=1), indices)
+    g.fail_unless(g.Equal(g.Shape(places), g.Shape(updates)))
+    flat = (g.Reshape(each, g.int64s([-1])) for each in (x, places, updates))
+    return g.Reshape(g.ScatterElements(*flat, reduction=reduction), shape, allowzero=1)
+
+
 def _scatter(g: Writer, x: Any, indices: Tensor, updates: Tensor, reduction: str) -> Any:
-    return g.ScatterND(x, g.cast(g.unwrapped(indices), int64), updates, reduction=reduction)
+    return _scatter_in_order(g, x, g.cast(g.unwrapped(indices), int64), updates, reduction)
 
 
 @form("scatter_into_zeros")
@@ -254,7 +291,7 @@ def _segment_sums(g: Writer, rows: Any, like: Tensor, ids: Tensor, count: Any, c
 
     def summed(updates: Any) -> Any:
         shape = g.Concat(g.Add(height, _ONE), g.Shape(like, start=ids.ndim), axis=0)
-        sums = g.ScatterND(g.Expand(np.zeros((), like.dtype), shape), places, updates, reduction="add")
+        sums = _scatter_in_order(g, g.Expand(np.zeros((), like.dtype), shape), places, updates, "add")
         return g.Slice(sums, g.int64s([0]), height)
 
     if combiner == "sum":

@@ -65,6 +65,13 @@ class Writer(Builder):
             pass
         return name
 
+    def node(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
+        x = self.constants.get(self.name(inputs[0])) if op == "Div" else None
+        if x is not None and x.size == 1 and x.item() == 1:
+            # The runtime fuses `1 / x * y`, which drops the axes of the 1 and can leave an invalid graph.
+            return self.Neg(self.Div(np.full_like(x, -1), inputs[1]))
+        return super().node(op, *inputs, **attrs)
+
     def block(self, block: Block) -> list[Any]:
         for apply in block.applies:
             try:
