@@ -126,3 +126,31 @@ def test_eight_bit_tensors_multiply_add_and_join(seed):
         ]
 
     check(build, values(seed, (3, 4)), values(seed + 1, (3, 4)))
+
+
+@pytest.mark.parametrize("shapes", [((3, 4), ()), ((1, 1), (3, 4)), ((1,), (1,))])
+def test_a_single_eight_bit_value_is_added_exactly(shapes):
+    def build(x, y):
+        x, y = (tf.bitcast(x, tf.quint8), -1.0, 1.0), (tf.bitcast(y, tf.quint8), -0.013, 97.3)
+        return plain(raw.QuantizedAdd(**operands("x y min_x max_x min_y max_y", x, y)))
+
+    check(build, *(np.full(shape, 201, np.uint8) for shape in shapes))
+
+
+def test_a_layer_of_zeros_can_be_convolved():
+    def build(x, w):
+        x = tf.bitcast(x, tf.quint8), 0.0, 0.0
+        inputs = operands("input filter min_input max_input min_filter max_filter", x, quantized(w))
+        return plain(raw.QuantizedConv2D(**inputs, strides=[1, 1, 1, 1], padding="SAME"))
+
+    check(build, np.zeros((1, 3, 3, 2), np.uint8), values(0, (2, 2, 2, 3)))
+
+
+@pytest.mark.parametrize("mode", [{}, {"align_corners": True}, {"half_pixel_centers": True}])
+@given(seeds, st.integers(1, 20), st.integers(1, 20), st.integers(1, 4))
+def test_eight_bit_images_resize_to_the_same_integers(mode, seed, height, width, channels):
+    def build(x):
+        inputs = operands("images min max", quantized(x))
+        return plain(raw.QuantizedResizeBilinear(**inputs, size=[height, width], **mode))
+
+    check(build, values(seed, (2, 5, 7, channels)))

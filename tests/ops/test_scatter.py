@@ -6,6 +6,7 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 from oracle import assert_same, check
 from sparse_inputs import check_refusal, dense, generators, pick, raw, sizes
+from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 from unflow.ops.scatter import scatter_rows
 
@@ -95,3 +96,20 @@ def test_slices_are_written_where_they_are_read(rng):
 )
 def test_bad_scatters_are_refused(case):
     check_refusal(*case)
+
+
+@pytest.mark.parametrize(("rows", "start"), [(1, [1, 1]), (2, [-1, 9]), (0, [0, 0]), (4, [0, 0]), (1, [0])])
+def test_a_dynamic_update_is_moved_inside_if_it_fits(rows, start):
+    x, update = np.arange(12, dtype=f32).reshape(3, 4), -np.ones((rows, 2), f32)
+    check(dynamic_update_slice, x, update, i32(start), fails=rows > 3 or len(start) < 2)
+
+
+def test_a_cache_is_filled_step_by_step():
+    def build(x):
+        def step(i, cache):
+            row = tf.reduce_sum(cache, 1, keepdims=True) + x[:, i, None]
+            return i + 1, dynamic_update_slice(cache, row, [0, i, 0])
+
+        return tf.while_loop(lambda i, _: i < tf.shape(x)[1], step, (0, tf.zeros_like(x)))
+
+    check(build, np.arange(24, dtype=f32).reshape(2, 4, 3))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
-from unflow.core.prims.resize import round_away
+from unflow.core.prims.resize import linear_sources, new_size, resized_type, round_away
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint8
 from unflow.errors import Error, UnsupportedError
 from unflow.ops.fake_quantization import channel_ranges, side_scales
 from unflow.ops.grouping import expect_rank
+from unflow.ops.image.resizing import check_modes
 from unflow.ops.registry import op
 from unflow.ops.windows import AvgPool, Conv2D, Ints, MaxPool
 
@@ -203,16 +205,17 @@ def QuantizeDownAndShrinkRange(x: Tensor, low: Tensor, high: Tensor, *, out_type
 
 
 @host(lambda x, low, high: [Type(float64, type_of(x).shape), _END])
-def _centred(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+def _centred(x: Array, low: Array, high: Array, *, may_be_empty: bool) -> tuple[Array, Array]:
     """The steps from zero, as floats in which sums of products are exact, and the size of a step."""
     scale = _scale(x, low, high)
-    if not scale.high > scale.low:
+    if not (may_be_empty or scale.high > scale.low):
         raise Error(f"the range from {low} to {high} is empty")
     return x - scale.code(0).astype(float64), (scale.high - scale.low) / np.float32(scale.steps)
 
 
-def _product(function: Any, a: Tensor, b: Tensor, *ends: Tensor) -> Quantized:
-    (a, step_a), (b, step_b) = _centred(a, *ends[:2]), _centred(b, *ends[2:])
+def _product(function: Any, a: Tensor, b: Tensor, *ends: Tensor, may_be_empty: bool = False) -> Quantized:
+    a, step_a = _centred(a, *ends[:2], may_be_empty=may_be_empty)
+    b, step_b = _centred(b, *ends[2:], may_be_empty=may_be_empty)
     reach = step_a * step_b * 2.0**31
     return p.cast(p.cast(function(a, b), int64), int32), -reach, reach
 
@@ -231,9 +234,9 @@ def QuantizedMatMul(
 def QuantizedConv2D(
     x: Tensor, w: Tensor, *ends: Tensor, strides: Ints, padding: str, dilations: Ints = (1, 1, 1, 1)
 ) -> Quantized:
-    return _product(
-        lambda x, w: Conv2D(x, w, strides=strides, padding=padding, dilations=dilations), x, w, *ends
-    )
+    """Unlike the other products, it takes the empty range that a layer of zeros is given."""
+    convolve = functools.partial(Conv2D, strides=strides, padding=padding, dilations=dilations)
+    return _product(convolve, x, w, *ends, may_be_empty=True)
 
 
 @op(outputs="z min_z max_z")
@@ -263,12 +266,15 @@ def QuantizedBiasAdd(x: Array, bias: Array, *ends: Array) -> Quantized:
 def QuantizedAdd(x: Array, y: Array, *ends: Array) -> Quantized:
     total = _sum_scale(ends, 14)
 
-    def widen(codes: Array, low: Array, high: Array) -> Array:
+    def widen(codes: Array, low: Array, high: Array, alone: bool) -> Array:
         scale = _scale(codes, low, high)
+        if alone:  # TensorFlow converts a single value exactly, and others by a rounded step.
+            return total.clamped(total.code(scale.value(codes)))
         zero, one = total.code(scale.value(0)), total.code(scale.value(1))
         return total.clamped(zero + codes * (one - zero))
 
-    return widen(x, *ends[:2]) + widen(y, *ends[2:]), total.low, total.high
+    z = widen(x, ends[0], ends[1], x.size == 1) + widen(y, ends[2], ends[3], y.size == 1 != x.size)
+    return z, total.low, total.high
 
 
 def _rectifier(name: str, top: float | None) -> None:
@@ -304,6 +310,33 @@ def QuantizedAvgPool(
     """The mean is cut to an integer; the small factor keeps a whole one from falling short."""
     mean = AvgPool(p.cast(x, float64), ksize=ksize, strides=strides, padding=padding)
     return p.cast(mean * (1 + 1e-12), x.dtype), low, high
+
+
+@op(outputs="resized_images out_min out_max")
+@host(lambda x, size, low, high: [resized_type(x, size, x.dtype), _END, _END])
+def QuantizedResizeBilinear(
+    x: Array,
+    size: Array,
+    low: Array,
+    high: Array,
+    *,
+    align_corners: bool = False,
+    half_pixel_centers: bool = False,
+) -> Quantized:
+    """In fixed point, with 7 bits after it."""
+    if x.dtype != uint8:
+        raise UnsupportedError(f"only eight-bit images can be resized, not {x.dtype}")
+    check_modes(align_corners, half_pixel_centers)
+    scale, one = _scale(x, low, high), 1 << 7
+    (rows, down), (columns, across) = (
+        linear_sources(before, after, align_corners, half_pixel_centers)
+        for before, after in zip(x.shape[1:], new_size(x, size))
+    )
+    left, right = (x[:, :, each].astype(int32) for each in columns)
+    wide = left * one + (right - left) * (across * one).astype(int32)[:, None]
+    top, bottom = (wide[:, each] for each in rows)
+    y = top + ((bottom - top) / one).astype(int32) * (down * one).astype(int32)[:, None, None]
+    return ((y + one // 2) // one).astype(uint8), scale.low, scale.high
 
 
 @op(outputs=_OUTPUTS)

@@ -167,3 +167,16 @@ def slice_into_zeros(
         raise Error(f"dy has the shape {list(dy.shape)}, and the slice has {list(part.shape)}")
     part[...] = dy
     return out
+
+
+@op
+@host(like_first)
+def XlaDynamicUpdateSlice(x: Array, update: Array, indices: Array) -> Array:
+    """Keras 3 writes `slice_update` so. An update that would stick out is moved back inside."""
+    room = [size - length for size, length in zip(x.shape, update.shape)]
+    if update.ndim != x.ndim or indices.shape != (x.ndim,) or min(room, default=0) < 0:
+        raise _mismatch(x, indices, update)
+    out = x.copy()
+    starts = np.clip(indices, 0, room).tolist()
+    out[tuple(slice(start, start + length) for start, length in zip(starts, update.shape))] = update
+    return out

@@ -33,7 +33,7 @@ _CUBIC_STEPS = 1024
 _SMALLEST_TOTAL = 1000 * np.finfo(float32).tiny
 
 
-def _check_modes(align_corners: bool, half_pixel_centers: bool) -> None:
+def check_modes(align_corners: bool, half_pixel_centers: bool) -> None:
     if align_corners and half_pixel_centers:
         raise Error("align_corners and half_pixel_centers cannot both be set")
 
@@ -42,7 +42,7 @@ def _resizing(linear: bool) -> Callable[..., Tensor]:
     def resized(
         images: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> Tensor:
-        _check_modes(align_corners, half_pixel_centers)
+        check_modes(align_corners, half_pixel_centers)
         return resize(images, size, linear=linear, align_corners=align_corners, half_pixel=half_pixel_centers)
 
     return resized
@@ -132,7 +132,7 @@ def ResizeBicubic(
             sources, _normalised(_keys_cubic(distances) * ((sources >= 0) & (sources < before))), before
         )
 
-    _check_modes(align_corners, half_pixel_centers)
+    check_modes(align_corners, half_pixel_centers)
     return _resample(images, size, matrix)
 
 
@@ -187,7 +187,7 @@ def ScaleAndTranslate(
 def ResizeBilinearGrad(
     grads: Tensor, original_image: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    _check_modes(align_corners, half_pixel_centers)
+    check_modes(align_corners, half_pixel_centers)
     expect_rank(4, original_image=original_image)
     size, mode = p.from_sizes(original_image.shape[1:3]), (align_corners, half_pixel_centers)
     return p.cast(_resize_transposed(grads, size, linear=True, mode=mode), original_image.dtype)
@@ -197,7 +197,7 @@ def ResizeBilinearGrad(
 def ResizeNearestNeighborGrad(
     grads: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    _check_modes(align_corners, half_pixel_centers)
+    check_modes(align_corners, half_pixel_centers)
     return _resize_transposed(grads, size, linear=False, mode=(align_corners, half_pixel_centers))
 
 
