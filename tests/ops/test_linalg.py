@@ -210,3 +210,7 @@ def test_incomplete_beta_broadcasts_only_scalars():
     a, x = np.meshgrid([-1, 0.5, 3], [-1, 0, 0.3, 1, 2])
     check(tf.math.betainc, a, np.float64(2), x)
     check(tf.math.betainc, a, a[:1], x, fails=True)
+
+
+def test_digamma_is_the_same_at_both_zeros():
+    check(tf.math.digamma, np.float32([0.0, -0.0]))

@@ -51,7 +51,7 @@ def _zeta(s: Any, x: Array, q: Array) -> Array:
 
 
 _FORMULAS: dict[str, Formula] = {
-    "Digamma": lambda s, x: s.psi(x),
+    "Digamma": lambda s, x: np.where(x == 0, -np.inf, s.psi(x)),
     "Polygamma": _polygamma,
     "Zeta": _zeta,
     "Igamma": lambda s, a, x: np.where(x == 0, 0, np.where(a <= 0, np.nan, s.gammainc(a, x))),
