@@ -10,6 +10,7 @@ from unflow.errors import Origin, UnsupportedError
 _REASONS = {
     r"PyFunc|PyFuncStateless|EagerPyFunc": "it calls Python code that the model file does not contain",
     r"WriteFile|Save(V2|Slices)?|MergeV2Checkpoints|MatchingFiles": "a model may not write or list files",
+    r"XlaCallModule": "it holds a StableHLO program, as models from JAX or PyTorch do",
     r"SimpleML\w+": "it belongs to TensorFlow Decision Forests",
     r"TFText>\w+|TF(Sentencepiece)\w+|Sentencepiece\w+|Wordpiece\w+|RegexSplitWithOffsets|CaseFoldUTF8|NormalizeUTF8\w*"
     r"|\w+TokenizeWithOffsets\w*|SentenceFragments\w*": "it belongs to TensorFlow Text",
