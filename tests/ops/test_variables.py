@@ -129,6 +129,27 @@ def test_a_rank_that_was_learnt_may_change(build):
     check_calls(graph, [(fetches, {x: floats(rows, 3)}, []) for rows in (1, 1, 2, 1)])
 
 
+def test_a_write_stands_though_an_assertion_after_it_fails():
+    with tf.Graph().as_default() as graph:
+        x, total = v1.placeholder(tf.float32, [None, 8]), tf.Variable(0.0)
+        with tf.control_dependencies([total.assign_add(tf.reduce_sum(x @ floats(8, 8)))]):
+            enough = tf.Assert(tf.shape(x)[0] > 2, ["too few"])
+        with tf.control_dependencies([enough]):
+            y = tf.identity(x)
+        read = total.read_value()
+    with v1.Session(graph=graph) as session:
+        session.run(total.initializer)
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            session.run(y, {x: floats(1, 8)})
+        want = session.run(read)
+    for mode in MODES:
+        model = load_graph(graph, mode)
+        model.run([], targets=[total.initializer.name])
+        with pytest.raises(unflow.Error, match="too few"):
+            model.run([y.name], {x.name: floats(1, 8)})
+        assert_same(*model.run([read.name]), want)
+
+
 def test_an_uninitialized_variable_is_named():
     with pytest.raises(unflow.Error, match="'count' is not initialized") as caught:
         counter().run(["next"], {"step": [1]})

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from oracle import check, compiled, floats, tf
 
+from unflow.compiler import runtime
+
 TABLE = floats(50, 16)
 PADDINGS = ["VALID", "SAME", "causal"]
 
@@ -62,3 +64,12 @@ def test_the_maximum_goes_before_a_bias_and_a_relu():
     check(lambda x: tf.reduce_max(tf.nn.relu(x + floats(4)), 1), x)
     check(lambda x: tf.reduce_max(tf.nn.relu(x + floats(4)), 2), x[2:])
     check(lambda x: tf.reduce_max(tf.nn.relu(x), 1), floats(3, 0, 4))
+
+
+@pytest.mark.parametrize("size", [8, 9])
+def test_a_pool_with_unknown_padding_stays_on_the_runtime(size, monkeypatch):
+    def build(x):
+        return tf.nn.max_pool2d(tf.nn.conv2d(x, floats(3, 3, 3, 8), 1, "SAME"), 3, 2, "SAME")
+
+    monkeypatch.setattr(runtime, "replay", lambda *arguments: pytest.fail("the runtime failed"))
+    check(build, floats(2, size, size, 3), shapes=[[None, None, None, 3]], modes=["rewritten"])

@@ -51,7 +51,7 @@ class Effect(enum.IntEnum):
 
     NONE = 0
     CHECK = 1
-    """It can fail the call. It is kept, and runs before any later STATE effect."""
+    """It can fail the call. It is kept, and keeps its place among STATE effects."""
     LOCAL = 2
     """It makes, reads or changes an object of this call, its first operand. Such effects keep their order."""
     STATE = 3

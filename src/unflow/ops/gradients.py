@@ -15,7 +15,7 @@ from unflow.dtypes import Array, float32, float64, is_float, name_of
 from unflow.errors import Error
 from unflow.ops.arrays import pad_widths
 from unflow.ops.grouping import expect_rank
-from unflow.ops.math import conjugate, require_same_shape, widened
+from unflow.ops.math import MulNoNan, conjugate, require_same_shape, widened
 from unflow.ops.patches import Windows, batch_starts
 from unflow.ops.registry import Static, op
 from unflow.ops.windows import Ints, in_channels_last, is_channels_first, spatial
@@ -46,9 +46,9 @@ _elementwise("SoftplusGrad", lambda dy, x: dy * p.sigmoid(x))
 _elementwise("SoftsignGrad", lambda dy, x: dy / ((p.absolute(x) + 1) * (p.absolute(x) + 1)))
 _elementwise("TanhGrad", lambda y, dy: dy * conjugate(1 - y * y), also="c")
 _elementwise("SigmoidGrad", lambda y, dy: dy * conjugate(y * (1 - y)), also="c")
-_elementwise("SqrtGrad", lambda y, dy: dy * 0.5 / conjugate(y), also="c")
-_elementwise("RsqrtGrad", lambda y, dy: dy * -0.5 * conjugate(y * y * y), also="c")
-_elementwise("ReciprocalGrad InvGrad", lambda y, dy: -dy * conjugate(y * y), also="c")
+_elementwise("SqrtGrad", lambda y, dy: MulNoNan(0.5 / conjugate(y), dy), also="c")
+_elementwise("RsqrtGrad", lambda y, dy: MulNoNan(-0.5 * conjugate(y * y * y), dy), also="c")
+_elementwise("ReciprocalGrad InvGrad", lambda y, dy: MulNoNan(-conjugate(y * y), dy), also="c")
 
 
 @op

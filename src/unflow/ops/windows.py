@@ -285,7 +285,8 @@ def _pool(
         pairs = padding_pairs(
             padding, x.shape[1:-1], window, steps, (1,) * len(window), _explicit(explicit, data_format)
         )
-        padded, pads = _fix_padding(x, pairs, 0 if mean else p.limits(x.dtype)[0])
+        # Not -inf, for which the runtime would hand the whole region to NumPy.
+        padded, pads = _fix_padding(x, pairs, 0 if mean else p.least_finite(x.dtype))
         y = p.pool(padded, mean=mean, window=window, strides=steps, pads=pads)
         if not mean or padded is x:
             return y

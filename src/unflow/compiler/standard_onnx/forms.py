@@ -169,7 +169,7 @@ def _resize(g: Writer, x: Tensor, size: Tensor, **mode: bool) -> Any:
 
 @form("pool")
 def _pool(g: Writer, x: Tensor, **how: Any) -> Any:
-    """A plan's guard leaves infinities to NumPy too, but SAME pads with them where sizes are unknown."""
+    """A plan's guard fails unless the sum is finite, which that of SAME's padding is not."""
     if how["mean"] or not p.pool.lowers(x, **how):
         return None
     before = len(g.guards)

@@ -130,7 +130,7 @@ from unflow.core.prims.shapes import (
 )
 from unflow.core.prims.strings import as_bytes, pack, unpack
 from unflow.core.prims.variables import is_initialized, read_variable, variable_in, write_variable
-from unflow.core.prims.windows import conv, conv_transpose, pool, taps, window_counts
+from unflow.core.prims.windows import conv, conv_transpose, least_finite, pool, taps, window_counts
 from unflow.core.values import Staged
 
 # Staged values take NumPy's operators, so that an op reads as its formula.

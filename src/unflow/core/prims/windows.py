@@ -18,7 +18,7 @@ from unflow.core.prims.reductions import limits
 from unflow.core.sizes import Dim, larger
 from unflow.core.tracing import Primitive
 from unflow.core.values import Tensor, Type, is_staged
-from unflow.dtypes import Array
+from unflow.dtypes import Array, DType
 from unflow.errors import Error
 
 Ints = tuple[int, ...]
@@ -145,6 +145,10 @@ class ConvTranspose(Primitive):
         return channels_last(g, y, x.ndim)
 
 
+def least_finite(dtype: DType) -> Any:
+    return np.finfo(dtype).min if dtype.kind == "f" else limits(dtype)[0]
+
+
 class Pool(Primitive):
     """The maximum or the mean of each window. Padding takes no part in either."""
 
@@ -160,8 +164,7 @@ class Pool(Primitive):
 
         def compute(x: Array) -> Array:
             if not mean:
-                # TensorFlow starts from the least finite number, and skips NaN.
-                least = np.finfo(x.dtype).min if x.dtype.kind == "f" else limits(x.dtype)[0]
+                least = least_finite(x.dtype)  # TensorFlow starts from it, and skips NaN.
                 return np.fmax(combine(np.fmax, x, least), least)
             return combine(np.add, x, 0) / combine(np.add, np.ones((1, *x.shape[1:-1], 1), x.dtype), 0)
 
