@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,3 +14,11 @@ _common = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=8, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=150, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(params=["frames", "functions"])
+def control_flow(request):
+    from oracle import building_frames  # It imports TensorFlow, which must see the settings above.
+
+    with building_frames(request.param == "frames"):
+        yield

@@ -1,6 +1,7 @@
 """Holds unflow against live TensorFlow, on every path that a graph can take."""
 
 import collections
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -39,6 +40,16 @@ _SESSION = tf.compat.v1.ConfigProto(
 
 def strings(values):
     return np.array(values, dtype=object)
+
+
+@contextlib.contextmanager
+def building_frames(frames):
+    """Whether conditionals and loops are built of Switch and Merge, as in TensorFlow 1, or of functions."""
+    (tf.compat.v1.disable_control_flow_v2 if frames else tf.compat.v1.enable_control_flow_v2)()
+    try:
+        yield
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
 
 
 def assert_same(got, want):

@@ -231,14 +231,6 @@ def test_block_lstm():
     agrees(build, normal(3, 2, 3), normal(2, 2), normal(5, 8), normal(8))
 
 
-@pytest.fixture(params=["v1", "v2"])
-def control_flow(request):
-    was_v2 = v1.control_flow_v2_enabled()
-    (v1.enable_control_flow_v2 if request.param == "v2" else v1.disable_control_flow_v2)()
-    yield
-    (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
-
-
 def test_conditionals_loops_lists_and_tensor_arrays(control_flow):
     def build(x, w):
         def step(state, row):
@@ -415,3 +407,8 @@ def test_cumulative_products_with_zeros():
 
 def test_a_stitched_row_that_is_replaced_gets_nothing():
     agrees(lambda x: tf.dynamic_stitch([[0, 1, 1], 0], [x, x[0] * x[1]]), normal(3, 2))
+
+
+@pytest.mark.parametrize("function", [tf.sqrt, tf.math.rsqrt, tf.math.reciprocal])
+def test_complex_roots_and_reciprocals(function):
+    agrees(lambda x: tf.math.imag(function(tf.complex(x, x * x + 1)) * (2 + 1j)), normal(4))

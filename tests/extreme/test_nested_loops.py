@@ -3,13 +3,7 @@
 import pytest
 from oracle import check, floats, tf
 
-
-@pytest.fixture(params=[True, False], ids=["functions", "frames"], autouse=True)
-def control_flow(request):
-    if not request.param:
-        tf.compat.v1.disable_control_flow_v2()
-    yield
-    tf.compat.v1.enable_control_flow_v2()
+pytestmark = pytest.mark.usefixtures("control_flow")
 
 
 def test_maps_nest():

@@ -11,13 +11,6 @@ from unflow import deadlines
 v1 = tf.compat.v1
 
 
-@pytest.fixture(params=["frames", "functions"])
-def control_flow(request):
-    (v1.disable_control_flow_v2 if request.param == "frames" else v1.enable_control_flow_v2)()
-    yield
-    v1.enable_control_flow_v2()
-
-
 def collatz(n):
     def step(n, steps):
         return tf.cond(tf.equal(n % 2, 0), lambda: n // 2, lambda: 3 * n + 1), steps + 1

@@ -63,13 +63,6 @@ def test_another_cell_stays_a_loop_without_its_input_product(tmp_path):
     assert (used["loop"], used["deferred"], used["less"], used["affine"]) == (1, 0, 1, 2)
 
 
-@pytest.fixture(params=["frames", "functions"])
-def control_flow(request):
-    (v1.disable_control_flow_v2 if request.param == "frames" else v1.enable_control_flow_v2)()
-    yield
-    v1.enable_control_flow_v2()
-
-
 def scan_with_lengths(cell, x, lengths, states, finish=tf.identity):
     """A loop as `dynamic_rnn` writes it."""
     steps = tf.shape(x)[0]

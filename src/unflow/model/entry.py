@@ -167,7 +167,7 @@ class Entry:
                 log.warning("%s could not be compiled, and runs more slowly", self.what, exc_info=True)
             return self._uncompiled()
         run: Callable[..., Sequence[Array]] = plan.run
-        if _can_run_again(trace) and any(apply.primitive is observe for apply in trace.block.walk()):
+        if any(apply.primitive is observe for apply in trace.block.walk()) and _can_run_again(trace):
             self._hints[assumption] = hints
             run = functools.partial(self._run_and_learn, plan, assumption)
         return Variant(run, plan, self.store.epoch, trace.uses_state)

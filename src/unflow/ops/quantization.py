@@ -9,13 +9,12 @@ import numpy as np
 
 from unflow.core import prims as p
 from unflow.core.host import host
-from unflow.core.prims.resize import linear_sources, new_size, resized_type, round_away
+from unflow.core.prims.resize import check_modes, linear_sources, new_size, resized_type, round_away
 from unflow.core.values import Tensor, Type, type_of
 from unflow.dtypes import Array, DType, float32, float64, int32, int64, uint8
 from unflow.errors import Error, UnsupportedError
 from unflow.ops.fake_quantization import channel_ranges, side_scales
 from unflow.ops.grouping import expect_rank
-from unflow.ops.image.resizing import check_modes
 from unflow.ops.registry import op
 from unflow.ops.windows import AvgPool, Conv2D, Ints, MaxPool
 

@@ -27,9 +27,8 @@ def parse(body: bytes) -> Any:
     """The document with Blocks for such arrays, or None if they are not most of it."""
     values = np.empty(len(body) // 2 + 1)
     table = np.empty((len(body) // _MIN_BYTES + 1, _SIZES + _MAX_RANK), np.int64)
-    rows = table[
-        : _scan(np.frombuffer(body, np.uint8), values, table, np.empty(_MAX_RANK, np.int64))
-    ].tolist()
+    arrays = _scan(np.frombuffer(body, np.uint8), values, table, np.empty(_MAX_RANK, np.int64))
+    rows = table[:arrays].tolist()
     if sum(row[_END] - row[_START] for row in rows) < len(body) // 2:
         return None
     blocks: list[Block] = []

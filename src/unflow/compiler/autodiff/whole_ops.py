@@ -32,6 +32,7 @@ def _nonzero(x: Tensor) -> Tensor:
 
 
 def _unless_zero(slope: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """Not by SqrtGrad and its kin, which conjugate: the tape does that at its two ends."""
     return lambda at, dy, x: math.MulNoNan(slope(x), dy)
 
 

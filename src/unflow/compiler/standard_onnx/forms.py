@@ -172,11 +172,9 @@ def _pool(g: Writer, x: Tensor, **how: Any) -> Any:
     """A plan's guard fails unless the sum is finite, which that of SAME's padding is not."""
     if how["mean"] or not p.pool.lowers(x, **how):
         return None
-    before = len(g.guards)
-    y = p.pool.onnx(g, x, **how)
-    del g.guards[before:]
+    y = p.pool.unguarded_onnx(g, x, **how)
     g.fail_unless(g.Not(g.IsNaN(g.ReduceSum(x, keepdims=0))))
-    return g.Max(y, _f(np.finfo(float32).min))  # TensorFlow's maximum starts there.
+    return g.Max(y, _f(p.least_finite(float32)))  # TensorFlow's maximum starts there.
 
 
 @form("attention")

@@ -35,6 +35,11 @@ def check_pixels(*sizes: int) -> None:
         )
 
 
+def check_modes(align_corners: bool, half_pixel_centers: bool) -> None:
+    if align_corners and half_pixel_centers:
+        raise Error("align_corners and half_pixel_centers cannot both be set")
+
+
 def resized_type(x: Tensor, size: Tensor, dtype: DType) -> Type:
     if x.ndim != 4 or size.ndim != 1 or (type(size.shape[0]) is int and size.shape[0] != 2):
         raise Error(

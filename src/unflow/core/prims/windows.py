@@ -178,11 +178,16 @@ class Pool(Primitive):
         narrow = all(max(pad) < width for pad, width in zip(pads, window))
         return x.dtype in FLOAT32 and narrow and len(window) <= 3 and math.prod(window) > 0
 
-    def onnx(self, g: Builder, /, x: Tensor, *, mean: bool, window: Ints, strides: Ints, pads: Pads) -> str:
+    def onnx(self, g: Builder, /, x: Tensor, *, mean: bool, **geometry: Any) -> str:
         if not mean and g.is_finite_with_inputs(x):
             g.mishandles_nan = True
         elif not mean:
             g.fail_unless_finite(x)
+        return self.unguarded_onnx(g, x, mean=mean, **geometry)
+
+    def unguarded_onnx(
+        self, g: Builder, x: Tensor, *, mean: bool, window: Ints, strides: Ints, pads: Pads
+    ) -> str:
         op = "AveragePool" if mean else "MaxPool"
         source = _no_smaller_than(g, x, [max(width - sum(pad), 1) for width, pad in zip(window, pads)])
         y = g.node(op, source, kernel_shape=window, strides=strides, pads=_onnx_pads(pads))

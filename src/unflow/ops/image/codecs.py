@@ -18,7 +18,7 @@ from unflow.core.sizes import same_shape
 from unflow.core.values import Tensor, Type
 from unflow.dtypes import Array, DType, boxed, float32, int32, string, uint8, uint16
 from unflow.errors import Error, UnsupportedError
-from unflow.ops.image import gif, jpeg, png
+from unflow.ops.image import gif, jpeg, jpeg_files, png
 from unflow.ops.registry import op
 
 _SIGNATURES = re.compile(
@@ -184,7 +184,7 @@ def DecodeImage(
 @host(lambda contents, *, output_type: Type(output_type, (3,)))
 def ExtractJpegShape(contents: Array, *, output_type: DType = int32) -> Array:
     with _opened(contents, ("JPEG",)) as (_, data):
-        return np.array(jpeg.shape(data), output_type)
+        return np.array(jpeg_files.shape(data), output_type)
 
 
 @op

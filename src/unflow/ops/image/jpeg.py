@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-import re
 import struct
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,22 +16,11 @@ import numpy as np
 from unflow.core.prims.resize import check_pixels
 from unflow.dtypes import Array, int32, uint8, uint16
 from unflow.errors import Error, UnsupportedError
+from unflow.ops.image.jpeg_files import END_OF_IMAGE, HEIGHT_OFFSET, MODES, File, is_whole, opened
 
 _COMMON_SAMPLING = {(1, 1), (2, 1), (2, 2), (1, 2), (4, 1)}
 _ROUNDING = {(2, 1): (1, 2), (1, 2): (1, 2), (2, 2): (8, 7)}
 """What libjpeg adds at even and at odd places, for each factor across and down that it smooths."""
-_MARKER = re.compile(rb"\xff[^\0\x01\xd0-\xd7\xff]")
-"""Not a stuffed or a fill byte, nor a marker that stands alone within coded data."""
-_SCAN, _JFIF, _ADOBE, _END_OF_IMAGE = b"\xff\xda", b"\xff\xe0", b"\xff\xee", b"\xff\xd9"
-_SEQUENTIAL, _PROGRESSIVE = b"\xc0\xc1\xc9", b"\xc2\xca"
-_TABLES = b"\xc4\xcc\xdb\xdd"
-_SKIPPED = bytes([0xDC, *range(0xE0, 0xF0), 0xFE])
-_OPENING = b"\xff\xd8\xff\xee\0\x0eAdobe\0\x64\0\0\0\0"
-"""Up to the byte that names the colour transform."""
-_HEIGHT_OFFSET = len(_OPENING) + 6
-_MODES = {1: "L", 3: "RGB", 4: "CMYK"}
-_MOST_SCANS = 500
-"""Encoders write about ten. Each can be a dozen bytes, and cost a pass over the whole picture."""
 _LONGEST_SIDE = 65500
 _BLOCK = 8
 _DENSITY_OFFSET = 13
@@ -47,84 +34,9 @@ class Settings(NamedTuple):
     dct_method: str = ""
 
 
-class _File(NamedTuple):
-    data: bytes
-    """With a plain header: libjpeg passes over stray bytes and odd metadata, but its wrappers do not."""
-    height: int
-    width: int
-    sampling: list[tuple[int, int]]
-    """The factors across and down, for each component."""
-    luma_and_chroma: bool
-    inverted: bool
-    """Adobe stores CMYK as light, and not as ink."""
-    single_scan: bool
-
-
-def _segments(data: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each segment up to the end of the image, with its marker and length, and the offset after it."""
-    end = 2
-    while found := _MARKER.search(data, end):
-        start, end = found.span()
-        if found[0] == _END_OF_IMAGE:
-            yield _END_OF_IMAGE, end
-            return
-        if found[0][1] >= 0xC0:  # A lower one is damage, which libjpeg may pass over, and has no length.
-            end += max(int.from_bytes(data[end : end + 2]), 2)
-        if end <= len(data):
-            yield data[start:end], end
-
-
-def _opened(data: bytes) -> _File:
-    frames, tables, jfif, transform = [], [], False, None
-    for segment, end in _segments(data):
-        if segment[:2] == _SCAN:
-            scans = memoryview(data)[end - len(segment) :]
-            break
-        if segment[1] in _TABLES:
-            tables.append(segment)
-        elif segment[1] in _SEQUENTIAL + _PROGRESSIVE:
-            frames.append(segment)
-        elif segment[1] not in _SKIPPED:
-            raise Error(f"the JPEG has the marker {segment[:2].hex()}, of a kind that is not decoded")
-        elif segment[:2] == _JFIF and segment[4:9] == b"JFIF\0" and len(segment) >= 18:
-            jfif = True
-        elif segment[:2] == _ADOBE and segment[4:9] == b"Adobe" and len(segment) >= 16:
-            transform = segment[15]
-    else:
-        raise Error("the JPEG data ends early")
-    if len(frames) != 1:
-        raise Error(f"the JPEG has {len(frames)} frame headers, not one")
-    [frame] = frames
-    bits, height, width, count = struct.unpack_from(">4xBHHB", frame)
-    if bits != 8 or count not in _MODES or len(frame) != 10 + 3 * count or not (height and width):
-        raise Error(f"a JPEG of {height} x {width} with {count} components of {bits} bits is not decoded")
-    if count == 3:
-        mixed = jfif or (frame[10::3] != b"RGB" if transform is None else transform != 0)
-    else:
-        mixed = count == 4 and bool(transform)
-    data = b"".join([_OPENING, bytes([mixed * (count - 2)]), frame, *tables, scans])
-    sampling = [divmod(factors, 16) for factors in frame[11::3]]
-    single_scan = frame[1] in _SEQUENTIAL and scans[4] == count
-    return _File(data, height, width, sampling, mixed, transform is not None, single_scan)
-
-
-def shape(data: bytes) -> tuple[int, int, int]:
-    file = _opened(data)
-    return file.height, file.width, len(file.sampling)
-
-
-def _is_whole(file: _File) -> bool:
-    if file.single_scan and file.data.endswith(_END_OF_IMAGE):
-        return True
-    markers = [segment[:2] for segment, _ in _segments(file.data)]
-    if (scans := markers.count(_SCAN)) > _MOST_SCANS:
-        raise Error(f"a JPEG of {scans} scans is over the limit of {_MOST_SCANS}", code="RESOURCE_EXHAUSTED")
-    return markers[-1] == _END_OF_IMAGE
-
-
 def decode(data: bytes, channels: int, settings: Settings, window: Array | None = None) -> Array:
     """`window` is the top, left, height and width of the part that is wanted."""
-    file = _opened(data)
+    file = opened(data)
     count = len(file.sampling)
     if channels == 4 or (channels, count) == (1, 4):
         raise Error(f"a JPEG of {count} components cannot be decoded to {channels} channels")
@@ -132,9 +44,9 @@ def decode(data: bytes, channels: int, settings: Settings, window: Array | None 
     size = -(-file.height // settings.ratio), -(-file.width // settings.ratio)
     rows, columns = _parts(window, *size)
     grey, cropped = (channels or count) == 1, window is not None
-    if _is_whole(file):
+    if is_whole(file):
         return _pixels(file, grey, cropped, columns, settings)[rows]
-    pixels = _pixels(file._replace(data=file.data + _END_OF_IMAGE), grey, cropped, columns, settings)[rows]
+    pixels = _pixels(file._replace(data=file.data + END_OF_IMAGE), grey, cropped, columns, settings)[rows]
     if settings.try_recover_truncated:  # What is missing is grey here, and arbitrary in TensorFlow.
         return pixels
     present = _rows_present(file, size, settings) if file.single_scan else size[0]
@@ -147,7 +59,7 @@ def decode(data: bytes, channels: int, settings: Settings, window: Array | None 
     return pixels
 
 
-def _pixels(file: _File, grey: bool, cropped: bool, columns: slice, settings: Settings) -> Array:
+def _pixels(file: File, grey: bool, cropped: bool, columns: slice, settings: Settings) -> Array:
     """The result may have rows to spare."""
     first, *others = file.sampling
     common = not others or (first in _COMMON_SAMPLING and others in ([(1, 1)] * 2, [(1, 1), (1, 1), first]))
@@ -163,11 +75,11 @@ def _pixels(file: _File, grey: bool, cropped: bool, columns: slice, settings: Se
     return (light[..., :3] * light[..., 3:] // 255).astype(uint8)
 
 
-def _rows_present(file: _File, size: tuple[int, int], settings: Settings) -> int:
+def _rows_present(file: File, size: tuple[int, int], settings: Settings) -> int:
     """How many rows libjpeg gives before it runs out of data. It leaves the others as they were."""
     from PIL import Image
 
-    mode = _MODES[len(file.sampling)]
+    mode = MODES[len(file.sampling)]
     canvases = [Image.new(mode, size[::-1], colour) for colour in (0, 255)]
     for canvas in canvases:
         with contextlib.suppress(ValueError):
@@ -187,13 +99,13 @@ def _parts(window: Array | None, rows: int, columns: int) -> tuple[slice, slice]
     return slice(top, top + height), slice(left, left + width)
 
 
-def _whole(file: _File, colour_space: str, settings: Settings) -> Array:
+def _whole(file: File, colour_space: str, settings: Settings) -> Array:
     import simplejpeg
 
     data, height, width = file.data, file.height, file.width
     if settings.ratio > 1 and max(height, width) < _BLOCK:
         # simplejpeg infers the ratio from the size, which takes a whole block to be unambiguous.
-        data, height = data[:_HEIGHT_OFFSET] + _BLOCK.to_bytes(2) + data[_HEIGHT_OFFSET + 2 :], _BLOCK
+        data, height = data[:HEIGHT_OFFSET] + _BLOCK.to_bytes(2) + data[HEIGHT_OFFSET + 2 :], _BLOCK
     height, width = (-(-side // settings.ratio) if settings.ratio > 1 else 0 for side in (height, width))
     fast, coarse = settings.dct_method != "INTEGER_ACCURATE", not settings.fancy_upscaling
     with contextlib.suppress(ValueError):
@@ -202,12 +114,12 @@ def _whole(file: _File, colour_space: str, settings: Settings) -> Array:
     # written. Pillow tells the two apart.
     from PIL import Image
 
-    mode = _MODES[len(file.sampling)]
+    mode = MODES[len(file.sampling)]
     Image.frombytes(mode, (-(-file.width // 8), -(-file.height // 8)), file.data, "jpeg", mode, "", 8, 1)
     return simplejpeg.decode_jpeg(data, colour_space, fast, coarse, height, width, strict=False)
 
 
-def _from_planes(file: _File, grey: bool, columns: slice, settings: Settings) -> Array:
+def _from_planes(file: File, grey: bool, columns: slice, settings: Settings) -> Array:
     """For what simplejpeg cannot do: Pillow gives the stored planes, which are smoothed and mixed here."""
     from PIL import Image
 

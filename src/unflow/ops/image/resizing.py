@@ -12,6 +12,7 @@ from unflow.core import prims as p
 from unflow.core.host import host
 from unflow.core.prims.quickening import mixed
 from unflow.core.prims.resize import (
+    check_modes,
     linear_sources,
     nearest_sources,
     new_size,
@@ -31,11 +32,6 @@ from unflow.ops.windows import Conv2D
 _CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table of this many steps to the pixel."""
 _SMALLEST_TOTAL = 1000 * np.finfo(float32).tiny
-
-
-def check_modes(align_corners: bool, half_pixel_centers: bool) -> None:
-    if align_corners and half_pixel_centers:
-        raise Error("align_corners and half_pixel_centers cannot both be set")
 
 
 def _resizing(linear: bool) -> Callable[..., Tensor]:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from unflow.compiler.native.grids import Grid, Index
 from unflow.compiler.native.ir import FLOAT, Number, Value, lanes_of
 from unflow.compiler.native.machine import LANES, Machine
@@ -17,7 +15,7 @@ from unflow.compiler.native.rules.registry import rule
 from unflow.core import prims as p
 from unflow.dtypes import float32
 
-_LEAST = float(np.finfo(float32).min)
+_LEAST = float(p.least_finite(float32))
 
 
 @rule(p.pool, dtypes=p.FLOAT32, when=p.pool.lowers)
