@@ -20,6 +20,7 @@ SETS = {
     "run_metadata": ["run_metadata"],
     "forests": ["forests"],
     "sentencepiece": ["sentencepiece"],
+    "grpc_services": ["grpc_health", "grpc_reflection"],
 }
 
 STUB_HEADER = """\

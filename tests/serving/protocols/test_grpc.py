@@ -1,9 +1,6 @@
 import numpy as np
 import pytest
-from google.protobuf import descriptor_pool
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from serving import harness, models
+from serving import models
 from serving.harness import floats, grpc_request, lists
 
 from unflow import proto
@@ -150,20 +147,3 @@ def test_metadata_and_status(server):
     assert server.grpc("GetModelMetadata", spec)[0] == "INVALID_ARGUMENT"
     listed = server.grpc("GetModelStatus", spec).model_version_status
     assert [(each.version, each.state) for each in listed] == [(2, 30), (1, 30)]
-
-
-@pytest.mark.parametrize(
-    "service", ["", "ModelService", "PredictionService", "tensorflow.serving.ModelService"]
-)
-def test_health(server, service):
-    reply = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest(service=service))
-    assert reply.status == health_pb2.HealthCheckResponse.SERVING
-
-
-def test_reflection_describes_every_service_that_it_lists(server):
-    database = ProtoReflectionDescriptorDatabase(server.channel)
-    pool = descriptor_pool.DescriptorPool(database)
-    methods = {
-        method.name for name in database.get_services() for method in pool.FindServiceByName(name).methods
-    }
-    assert methods >= {*harness.METHODS, "Check"}

@@ -1,8 +1,7 @@
 """TensorFlow Serving's gRPC services, with health and reflection."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -11,17 +10,14 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from unflow.errors import DeadlineError, Error, InputError
 from unflow.proto import serving as pb
 from unflow.proto.request_views import ExamplesRequest, ServingRequest, TasksRequest
-from unflow.proto.schemas import POOL
 from unflow.serving import calls, config_files, ports, proto_calls
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
-from unflow.serving.protocols import access, reports
+from unflow.serving.protocols import access, grpc_services, reports
 from unflow.serving.servable import Servable
 from unflow.wire import request_limits
 
@@ -103,7 +99,9 @@ class _Methods:
         return pb.ReloadConfigResponse(status=pb.StatusProto()).SerializeToString()
 
 
-def _check_token(token: str, context: Any) -> None:
+def _check_token(token: str | None, context: Any) -> None:
+    if not token:
+        return
     given = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
     access.check_token(token, given.encode(errors="replace"))
 
@@ -135,8 +133,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
     async def handle(_: Any, context: Any) -> bytes:
         started, name, data = monotonic(), "", b""
         try:
-            if settings.token:
-                _check_token(settings.token, context)
+            _check_token(settings.token, context)
             if reloads:
                 access.check_reload(settings)
             data = await _receive(context, patience)
@@ -174,34 +171,6 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
     return grpc.stream_unary_rpc_method_handler(handle)
 
 
-class _Descriptors:
-    """A descriptor pool for reflection, which searches unflow's private pool and then the default one."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def find(*arguments: Any) -> Any:
-            with contextlib.suppress(KeyError):
-                return getattr(POOL, name)(*arguments)
-            return getattr(health_pb2.DESCRIPTOR.pool, name)(*arguments)
-
-        return find
-
-
-class _Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
-    def __init__(self, token: str | None) -> None:
-        names = [*(service.full_name for service in _SERVICES), health.SERVICE_NAME, reflection.SERVICE_NAME]
-        super().__init__(names, _Descriptors())
-        self._token = token
-
-    async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
-        try:
-            if self._token:
-                _check_token(self._token, context)
-        except Error as error:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
-        async for response in super().ServerReflectionInfo(requests, context):
-            yield response
-
-
 class Server:
     """One process's gRPC server."""
 
@@ -225,9 +194,10 @@ class Server:
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.full_name, handlers)]
             )
-        self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(settings.token), server)
+        full_names = [service.full_name for service in _SERVICES]
+        self._health = grpc_services.Health([*full_names, *(service.name for service in _SERVICES)])
+        reflection = grpc_services.reflection_handlers(full_names, partial(_check_token, settings.token))
+        server.add_generic_rpc_handlers([self._health.handler(), *reflection])
         addresses = [] if port is None else [ports.address(settings.host, port)]
         for address in addresses + ([f"unix:{socket_path}"] if socket_path else []):
             try:
@@ -241,11 +211,8 @@ class Server:
                 raise Error(f"cannot listen for gRPC on {address}", code="UNAVAILABLE") from None
 
     async def start(self) -> None:
-        for service in _SERVICES:
-            for name in (service.name, service.full_name):
-                await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
     async def stop(self, seconds: float) -> None:
-        await self._health.enter_graceful_shutdown()
+        self._health.stop()
         await self._server.stop(seconds)
