@@ -21,12 +21,15 @@ Value: TypeAlias = Any
 GELU_CUBIC = 0.044715
 _LOG_2_HIGH, _LOG_2_LOW = 355 / 512, math.log(2) - 355 / 512
 """The first has so few bits that its product with an exponent is exact."""
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """Adding it rounds to a whole number, which is then in the low bits of the mantissa."""
 _ROOT_OF_HALF_BITS = 0x3F3504F3
+_LEAST_EXPONENT = math.log(2.0**-126)
 
 _EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
 """(exp(r) - 1 - r) / r^2, for |r| up to log(2) / 2."""
+_ROUGH_POWER = (0.05500893, 0.24221096, 0.69328293, 1.0)
+"""2^r, for |r| up to 1 / 2."""
 _LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
 """2 atanh(s) / s in s^2, for |s| up to 0.172."""
 _ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
@@ -104,9 +107,9 @@ def _power_of_two(n: Value) -> Value:
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """Returns `n` and `rest`, such that exp(x) is 2^n (1 + rest)."""
-    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
+    shifted = _fma(x, 1 / math.log(2), ROUNDER)
     for part in (_LOG_2_HIGH, _LOG_2_LOW):
-        x = _fma(shifted - _ROUNDER, -part, x)
+        x = _fma(shifted - ROUNDER, -part, x)
     return _bits(shifted) - _ROUNDER_BITS, _fma(x * x, _polynomial(_EXP, x), x)
 
 
@@ -115,6 +118,23 @@ def exp(x: Value) -> Value:
     n, rest = _exp_parts(_clip(x, -105.0, 89.0))
     # In two steps, since 2^n alone may overflow or be subnormal.
     return (rest + 1.0) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """A cheaper `exp`, as for a softmax. It gives zero in place of a subnormal number."""
+    n, rest = _exp_parts(x)
+    return _where(x < _LEAST_EXPONENT, 0.0, _fma(scale := _power_of_two(n), rest, scale))
+
+
+def rough_exp_of_nonpositive(x: Value) -> Value:
+    return _where(x < _LEAST_EXPONENT, 0.0, _rough_exp(x))
+
+
+def _rough_exp(x: Value) -> Value:
+    """exp(x) to one part in 10,000, where that is a normal number. It is for operands of 8 or 16 bits."""
+    shifted = _fma(x, 1 / math.log(2), ROUNDER + 127)
+    fraction = _fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted)
+    return _polynomial(_ROUGH_POWER, fraction) * _from_bits(_bits(shifted) << 23)
 
 
 @formula

@@ -39,12 +39,16 @@ class Region:
     """The first back end is tried, and compiles, only for inputs of at least this many elements in all."""
     borrowed: frozenset[Staged] = frozenset()
     """Inputs that can steer accesses to memory, and that another thread may change during the call."""
+    precision: str = ""
+    narrow_layers: frozenset[Apply] = frozenset()
+    """The operations, those in its loops too, that its first back end computes in that `precision`."""
 
     @property
     def structure(self) -> Hashable:
         """A key that is equal for regions that can share their code."""
         borrowed = tuple(x in self.borrowed for x in self.inputs)
-        return structure_of(self.inputs, self.applies, self.outputs), borrowed
+        narrow = self.narrow_layers and tuple(x in self.narrow_layers for x in steps_of(self.applies))
+        return structure_of(self.inputs, self.applies, self.outputs), borrowed, narrow
 
     @property
     def is_heavy(self) -> bool:
@@ -144,6 +148,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, region: Region, context: Context) -> Executable: ...
+
+    def narrows(self, apply: Apply, precision: str) -> bool:
+        """Whether it has kernels for this operation in a narrower type. See `precision`."""
+        return False
 
     def place(self, steps: Steps, uses: Mapping[Block, Uses]) -> Steps:
         """The steps, with regions of its own wherever it gains. It is shown what earlier back ends took."""

@@ -17,6 +17,7 @@ from unflow.compiler.backends.llvm.backend import MachineCode
 from unflow.compiler.backends.llvm.control.backend import MachineLoops, TiledLoops
 from unflow.compiler.backends.llvm.tiled.backend import TiledCode
 from unflow.compiler.backends.onnx.backend import OnnxRuntime
+from unflow.compiler.backends.precision import Narrowing
 from unflow.compiler.backends.sharing import Shared
 from unflow.compiler.frontend.deferred_ops import deferred
 from unflow.compiler.plan.borrowing import steering_inputs
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     """On, only loops inside others become machine code. That is for calls that machine code passes on."""
     is_complete: bool = False
     """Whether the plan is prepared before its first call, so that the time to a first answer is no object."""
+    narrowing: Narrowing | None = None
 
     @property
     def is_rewriting(self) -> bool:
@@ -79,7 +81,7 @@ class Plan:
     ) -> None:
         self.block, self.context = block, Context(block, options.threads, shared or Shared())
         self.context.shared.share_constants(block)
-        self.steps = place(block, backends_for(options))
+        self.steps = place(block, backends_for(options), options.narrowing)
         sites = CallSites(self.context, options.strict, probe)
         self._source, writer = Source(), _Writer(self.steps, sites)
 
@@ -105,6 +107,13 @@ class Plan:
         for region in self._unprepared:
             region.prepare()
         self._unprepared = []
+
+    @property
+    def narrow_layers(self) -> list[Apply]:
+        """The operations that compute in a narrower type once the plan is prepared."""
+        regions = (step for steps in self.steps.values() for step in steps if isinstance(step, Region))
+        narrow = {apply for region in regions for apply in region.narrow_layers}
+        return [apply for apply in self.block.walk() if apply in narrow]
 
     @property
     def copies_many_weights(self) -> bool:

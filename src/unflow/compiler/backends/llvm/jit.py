@@ -5,10 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import weakref
 from typing import Any, NamedTuple
 
 from unflow.compiler.backends.llvm.ir import Code, Outlined
+
+_ARM_CAPABILITIES = {"+dotprod": (16, 20), "+bf16": (26, 14)}
+"""Where Linux states each: the entry of the auxiliary vector, AT_HWCAP or AT_HWCAP2, and its bit."""
 
 
 @functools.cache
@@ -21,10 +25,23 @@ def _llvm() -> Any:
     return binding
 
 
+def _is_arm() -> bool:
+    return _llvm().get_process_triple().startswith(("aarch64", "arm64"))
+
+
+def _arm_extensions() -> list[str]:
+    """The products of narrow numbers that this ARM processor has, which LLVM does not look for."""
+    if sys.platform != "linux":
+        return ["+dotprod"] * (sys.platform == "darwin")
+    capabilities = ctypes.CDLL(None).getauxval
+    return [name for name, (entry, bit) in _ARM_CAPABILITIES.items() if capabilities(entry) >> bit & 1]
+
+
 @functools.cache
 def _processor() -> tuple[str, str]:
     """The processor's name and features. Numba's variables for these hold here too."""
     name, features = _llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten()
+    features = ",".join(filter(None, [features, *(_arm_extensions() if _is_arm() else ())]))
     return os.environ.get("NUMBA_CPU_NAME", name), os.environ.get("NUMBA_CPU_FEATURES", features)
 
 
@@ -36,6 +53,10 @@ class VectorUnit(NamedTuple):
     """Whether it can add two registers of floats, beside two multiply-adds, in each cycle."""
     dot_product: str = ""
     """The intrinsic, if any, that adds four products of bytes to each word of a register."""
+    pair_product: str = ""
+    """The intrinsic, if any, that sums two products of bytes in each 16 bits, and saturates."""
+    bfloat16_product: str = ""
+    """The intrinsic, if any, that adds two products of bfloat16 to each float of a register."""
 
     @property
     def has_signed_dot_product(self) -> bool:
@@ -46,14 +67,26 @@ class VectorUnit(NamedTuple):
 @functools.cache
 def vector_unit() -> VectorUnit:
     features = _processor()[1].split(",")
-    if _llvm().get_process_triple().startswith(("aarch64", "arm64")):
-        return VectorUnit(4, 32, dot_product="llvm.aarch64.neon.sdot.v4i32.v16i8" * ("+dotprod" in features))
+
+    def given(feature: str, intrinsic: str) -> str:
+        return f"llvm.{intrinsic}" * (f"+{feature}" in features)
+
+    if _is_arm():
+        dot_product = given("dotprod", "aarch64.neon.sdot.v4i32.v16i8")
+        return VectorUnit(4, 32, False, dot_product, "", given("bf16", "aarch64.neon.bfdot.v4f32.v8bf16"))
     if "+avx512f" in features:
-        dot_product = "llvm.x86.avx512.vpdpbusd.512" * ("+avx512vnni" in features)
-        return VectorUnit(16, 32, _processor()[0] in ("znver4", "znver5"), dot_product)
-    if "+avxvnni" in features:
-        return VectorUnit(8, 16, dot_product="llvm.x86.avx512.vpdpbusd.256")
-    return VectorUnit(8 if "+avx" in features else 4, 16)
+        return VectorUnit(
+            16,
+            32,
+            _processor()[0] in ("znver4", "znver5"),
+            given("avx512vnni", "x86.avx512.vpdpbusd.512"),
+            given("avx512bw", "x86.avx512.pmaddubs.w.512"),
+            given("avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+        )
+    dot_product = given("avxvnni", "x86.avx512.vpdpbusd.256")
+    return VectorUnit(
+        8 if "+avx" in features else 4, 16, False, dot_product, given("avx2", "x86.avx2.pmadd.ub.sw")
+    )
 
 
 class Library:

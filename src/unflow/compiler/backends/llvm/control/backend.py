@@ -139,6 +139,9 @@ class TiledLoops(_Loops):
     def has_rule(self, apply: Apply) -> bool:
         return TiledCode().supports(apply) or has_rule(apply, in_loop=True)
 
+    def narrows(self, apply: Apply, precision: str) -> bool:
+        return TiledCode().narrows(apply, precision)
+
     def gains(self, applies: Sequence[Apply]) -> bool:
         heavy = [apply for apply in steps_of(applies) if apply.primitive.heavy]
         is_fixed = all(type(n) is int for apply in heavy for x in apply.operands for n in x.shape)

@@ -6,6 +6,7 @@ The text holds numbers and names of ours, and nothing else.
 """
 
 from unflow.compiler.backends.llvm.ir.expressions import (
+    BFLOAT,
     BITS,
     BOOL,
     BYTE,
@@ -25,6 +26,7 @@ from unflow.compiler.backends.llvm.ir.expressions import (
 from unflow.compiler.backends.llvm.ir.functions import DECLINED, FAILED, Area, Code, Outlined
 
 __all__ = [
+    "BFLOAT",
     "BITS",
     "BOOL",
     "BYTE",

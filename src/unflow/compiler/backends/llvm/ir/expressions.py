@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 BOOL, BYTE, INT32, INT64, FLOAT, DOUBLE, VOID = "i1", "i8", "i32", "i64", "float", "double", "void"
+BFLOAT = "bfloat"
+"""It is only converted to, stored and multiplied by the processor's own instruction."""
 BITS = {BOOL: 1, BYTE: 8, INT32: 32, INT64: 64, FLOAT: 32, DOUBLE: 64}
 REAL = (FLOAT, DOUBLE)
 
@@ -216,9 +218,19 @@ class Expressions:
         """Call one of LLVM's intrinsic functions of floats."""
         operands = self.alike(*numbers)
         x = operands[0]
-        function = f"{x.type} @llvm.{name}.{f'v{x.lanes}' * (x.lanes > 1)}f{BITS[x.kind]}"
+        suffix = f"{f'v{x.lanes}' * (x.lanes > 1)}f{BITS[x.kind]}"
+        return self.instruction(f"llvm.{name}.{suffix}", x.kind, x.lanes, *operands)
+
+    def instruction(self, name: str, kind: str, lanes: int, *operands: Value) -> Value:
+        """Call the intrinsic function that stands for one of the processor's instructions."""
+        function = f"{type_name(kind, lanes)} @{name}"
         self.declarations.add(f"declare {function}({', '.join(each.type for each in operands)})")
-        return self.pure(f"call {function}({', '.join(map(str, operands))})", x.kind, *operands)
+        return self.pure(f"call {function}({', '.join(map(str, operands))})", kind, *operands, lanes=lanes)
+
+    def split(self, words: Value, kind: str, count: int) -> Value:
+        """The same bits, with each lane taken as `count` of a narrower kind."""
+        lanes = words.lanes * count
+        return self.pure(f"bitcast {words} to {type_name(kind, lanes)}", kind, words, lanes=lanes)
 
     def shuffle(self, x: Value, lanes: Sequence[int]) -> Value:
         if len(lanes) == 1:

@@ -28,6 +28,13 @@ from unflow.ir.values import Apply, Block, type_of
 _LARGE = 2**14
 
 
+def has_instructions(precision: str) -> bool:
+    """Whether this processor multiplies numbers of a narrow type, and machine code can be made for it."""
+    from unflow.compiler.backends.llvm.tiled import narrow
+
+    return is_available() and narrow.has_instructions(precision)
+
+
 class TiledCode(Backend):
     """It goes before the back ends that have taken heavy or large regions, and they answer until it is
     compiled.
@@ -45,6 +52,13 @@ class TiledCode(Backend):
 
         fits = apply.primitive in RULES and fits_machine_code(apply, packs=apply.primitive.heavy)
         return bool(fits and RULES.find(apply.primitive, apply.operands, apply.params)) or has_rule(apply)
+
+    def narrows(self, apply: Apply, precision: str) -> bool:
+        from unflow.compiler.backends.llvm.tiled import integers
+        from unflow.compiler.backends.llvm.tiled.rules.narrow import RULES
+
+        has_kernel = has_instructions(precision) and RULES.find(apply.primitive, apply.operands, apply.params)
+        return bool(has_kernel) and not integers.suits(apply)
 
     def place(self, steps: Steps, uses: Mapping[Block, Uses]) -> Steps:
         if not is_available():

@@ -22,7 +22,7 @@ from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor, inn
 from unflow.compiler.backends.llvm.tiled import integers, live_rows
 from unflow.compiler.backends.llvm.tiled.machine import Slabs, TiledMachine, Tiles, Visit, Weights
 from unflow.compiler.backends.llvm.tiled.masking import Masking, Reader
-from unflow.compiler.backends.llvm.tiled.rules import RULES, recurrent
+from unflow.compiler.backends.llvm.tiled.rules import RULES, narrow, recurrent
 from unflow.dtypes import Array
 from unflow.ir.values import Apply, Staged, Tensor, is_staged, steps_of
 from unflow.prims.recurrent import Recurrent
@@ -139,8 +139,12 @@ class TiledTranslation(Translation):
             Weights(self.m, x) if rule and _is_weights(apply, at) else self.tensor(x)
             for at, x in enumerate(operands_of(apply))
         ]
+        precision = self.region.precision if apply in self.region.narrow_layers else ""
         if readers := self._masking.readers.get(apply):
-            return live_rows.affine(self.m, self._rows_for(readers, operands[0].shape[:2]), *operands)
+            rows = self._rows_for(readers, operands[0].shape[:2])
+            return live_rows.affine(self.m, rows, precision, *operands)
+        if precision:
+            return narrow.RULES[apply.primitive].write(self.m, precision, *operands, **apply.params)
         if integers.suits(apply):
             return integers.affine(self.m, *operands)
         return (rule or SMALL_RULES[apply.primitive]).write(self.m, *operands, **apply.params)

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unflow.compiler.backends.llvm.ir import BYTE, INT32, Code, Number, Value
+from unflow.compiler.backends.llvm.ir import BFLOAT, BYTE, FLOAT, INT32, Code, Number, Value
 from unflow.compiler.backends.llvm.jit import Library, vector_unit
 from unflow.compiler.backends.llvm.tensors import KINDS
 from unflow.compiler.backends.llvm.tiled.machine import lanes_of
+from unflow.compiler.backends.precision import BFLOAT16, INT8
 from unflow.dtypes import DType
 
 _BLOCK = 512
@@ -20,6 +21,7 @@ LINE = 64
 """The bytes in a line of the cache."""
 PAIRED_GROUP = 4
 """Of so many terms of a paired sum, the first two are a pair. That keeps adders and multipliers both busy."""
+_WIDENING = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 class Tile(NamedTuple):
@@ -30,6 +32,8 @@ class Tile(NamedTuple):
     dtype: DType
     paired: bool = False
     """Whether it takes Winograd's inner product, of operands that `pairing` has prepared."""
+    precision: str = ""
+    """The type, if any, of the narrow numbers that each element holds. See `narrow`."""
 
     @property
     def lanes(self) -> int:
@@ -44,32 +48,37 @@ class Tile(NamedTuple):
         return -(-columns // self.width) * self.vectors * (3 + 1 / self.rows + 1 / self.vectors)
 
 
-def tile_for(columns: Number, dtype: DType, *, paired: bool = False) -> Tile:
+def tile_for(columns: Number, dtype: DType, *, paired: bool = False, precision: str = "") -> Tile:
     """The tile that wastes least on so many columns."""
     registers, needed = vector_unit().registers, columns if type(columns) is int else 2 * lanes_of(dtype)
+    if precision == INT8 and not vector_unit().dot_product:
+        registers -= 2  # For the sums of pairs, and the ones that widen them.
 
     def rows(vectors: int) -> int:
         # Beside the results, registers hold a row of the right matrix and an element of the left, or pairs.
         operands = 2 * (vectors + 2) if paired else vectors + 1
         return min((registers - operands) // vectors, _MOST_ROWS)
 
-    tiles = (Tile(rows(n), n, dtype, paired) for n in range(1, registers // (8 if paired else 6) + 1))
+    tiles = (
+        Tile(rows(n), n, dtype, paired, precision) for n in range(1, registers // (8 if paired else 6) + 1)
+    )
     return min(tiles, key=lambda tile: tile.cost(needed))
 
 
-def _multiply_add(code: Code, x: Value, w: Value, total: Value) -> Value:
-    """A word stands for four bytes, whose products are all added."""
-    if total.kind != INT32:
+def _multiply_add(code: Code, precision: str, x: Value, w: Value, total: Value) -> Value:
+    """`total + x * w`. Of words of narrow numbers, the products of all their terms are added."""
+    if not precision:
         return code.intrinsic("fmuladd", x, w, total)
-    unit, factors = vector_unit(), code.alike(x, w)
-    if unit.has_signed_dot_product:  # LLVM gives the other one its bytes as words.
-        count = 4 * total.lanes
-        factors = [
-            code.pure(f"bitcast {each} to <{count:d} x i8>", BYTE, each, lanes=count) for each in factors
-        ]
-    function, operands = f"{total.type} @{unit.dot_product}", [total, *factors]
-    code.declarations.add(f"declare {function}({', '.join(each.type for each in operands)})")
-    return code.pure(f"call {function}({', '.join(map(str, operands))})", INT32, *operands)
+    unit, words, lanes = vector_unit(), code.alike(x, w), total.lanes
+    if precision == BFLOAT16:
+        pairs = (code.split(each, BFLOAT, 2) for each in words)
+        return code.instruction(unit.bfloat16_product, FLOAT, lanes, total, *pairs)
+    in_bytes = [code.split(each, BYTE, 4) for each in words]
+    if unit.dot_product:  # LLVM gives the unsigned one its bytes as words.
+        factors = in_bytes if unit.has_signed_dot_product else words
+        return code.instruction(unit.dot_product, INT32, lanes, total, *factors)
+    sums = code.instruction(unit.pair_product, "i16", 2 * lanes, *in_bytes)
+    return total + code.instruction(_WIDENING[lanes], INT32, lanes, sums, code.value(1, "i16", 2 * lanes))
 
 
 @functools.cache
@@ -82,7 +91,7 @@ def kernel(tile: Tile) -> int:
     code = Code("multiply", 9)
     code.next_part()
     out, out_stride, left, left_stride, panel, rows, depth, adds, next_panel = code.params
-    lanes, kind = tile.lanes, KINDS[tile.dtype]
+    lanes, kind = tile.lanes, INT32 if tile.precision == INT8 else KINDS[tile.dtype]
     pieces = [code.ramp(at * lanes, lanes) for at in range(tile.vectors)]
 
     def multiply(top: Number, height: int, start: Value) -> None:
@@ -102,7 +111,8 @@ def kernel(tile: Tile) -> int:
             return ((x, w) for x in (code.load(source, at, kind) for source in sources) for w in weights)
 
         def step(at: Value, *totals: Value) -> list[Value]:
-            return [_multiply_add(code, x, w, total) for (x, w), total in zip(operands(at), totals)]
+            terms = zip(operands(at), totals)
+            return [_multiply_add(code, tile.precision, x, w, total) for (x, w), total in terms]
 
         def paired_step(at: Value, *given: Value) -> list[Value]:
             terms = zip(operands(at), operands(at + 1), given)

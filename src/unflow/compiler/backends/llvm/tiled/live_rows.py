@@ -85,7 +85,9 @@ def _tester(
     return for_row
 
 
-def affine(m: TiledMachine, rows: LiveRows, x: LazyTensor, w: Weights, bias: LazyTensor) -> LazyTensor:
+def affine(
+    m: TiledMachine, rows: LiveRows, precision: str, x: LazyTensor, w: Weights, bias: LazyTensor
+) -> LazyTensor:
     """A layer on [batch, steps, depth], which gives its bias at the dead positions."""
     *shape, depth = (x := m.stored(x)).shape
 
@@ -94,7 +96,7 @@ def affine(m: TiledMachine, rows: LiveRows, x: LazyTensor, w: Weights, bias: Laz
 
     live = Slabs(x.dtype, [rows.live, depth], 1, lambda index, out: m.write_slab(out, x, place(index[0])))
     live.cost = 0  # So it is gathered a block at a time, however many columns there are.
-    tiles = product(m, live, w, bias)
+    tiles = product(m, live, w, bias, precision)
     assert isinstance(tiles, Tiles)
 
     def produce(visit: Visit) -> None:

@@ -156,6 +156,10 @@ class TiledMachine(Machine):
         for inner in self.each(shape := x.shape[len(index) : x.rank]):
             x.fill([*index, *inner], out.part(flat(inner, shape) * size, [size]))
 
+    def at(self, address: Number, shape: Index) -> Buffer:
+        """The floats at an address inside memory that something else keeps alive."""
+        return Buffer(self, float32, shape, address, Memory())
+
     def for_each_thread(self, size: Number, dtype: DType = float32) -> Callable[[Value], Buffer]:
         """A function from a thread's number to that many elements of its own."""
         stride = (size + 15) & -16

@@ -112,7 +112,14 @@ class Left(NamedTuple):
     """`block(room, matrix, first_row, row_count, chunk)` finds a block where it lies, or gathers it in
     `room`.
     """
-    needs_room: bool = True
+    room: Callable[[Number], Number] | None = None
+    """The size of the room for a block of so many rows, where that is not just the block's own."""
+    decoder: Callable[[Buffer, Number, Number], Callable[[Value, Number], Value]] | None = None
+    """For a block of narrow rows, `decoder(room, matrix, row)` turns sums at some columns into floats."""
+
+
+def no_room(height: Number) -> int:
+    return 0
 
 
 def multiply(
@@ -136,11 +143,15 @@ def multiply(
         left.chunks * left.depth,
         right,
         height,
-        _WIDEST_PAIRED if pairing else _WIDEST_BLOCK,
+        _WIDEST_PAIRED if pairing or left.decoder else _WIDEST_BLOCK,
     )
     dtype, tallest = right.tile.dtype, m.smaller(blocks.height, rows)
     results = m.for_each_thread(blocks.height * blocks.stride * (2 if pairing else 1), dtype)
-    rooms = m.for_each_thread(tallest * left.depth, dtype) if left.needs_room else results
+    rooms = (
+        results
+        if left.room is no_room
+        else m.for_each_thread(left.room(tallest) if left.room else tallest * left.depth, dtype)
+    )
     if pairing:
         scaled_rows = m.for_each_thread((blocks.height + tallest) * pairing.stride)
         places, terms = m.for_each_thread(tallest, int64), m.for_each_thread(tallest * 3)
@@ -159,8 +170,10 @@ def multiply(
             place, own = (
                 (scaled.places[row], [scaled.terms[row, at] for at in range(3)]) if pairing else (row, [])
             )
+            decode = left.decoder and left.decoder(rooms(thread), matrix, row)
             for columns in m.columns(start, stop, right.columns, right.tile.lanes):
                 total = out[place, columns + -start]
+                total = decode(total, columns) if decode else total
                 visit(matrix, index, columns, pairing.result(total, own, columns) if pairing else total)
 
 
@@ -194,4 +207,4 @@ def left_matrices(m: TiledMachine, x: LazyTensor, leading: Callable[[Number], In
             m.write_slab(room.part(row * depth, [depth]), x, [*leading(matrix), *index])
         return Rows(room.address, depth, count, depth)
 
-    return Left(rows, 1, depth, block, needs_room=not isinstance(x, Buffer))
+    return Left(rows, 1, depth, block, no_room if isinstance(x, Buffer) else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from unflow.compiler.backends.llvm.ir import Number
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor
 from unflow.compiler.backends.llvm.tiled.kernels import LINE, Tile, tile_for
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Weights
-from unflow.dtypes import Array, DType
+from unflow.dtypes import Array
 
 _SAMPLE = 16
 
@@ -41,11 +41,13 @@ def pack_constant(
     columns: int,
     how: Hashable,
     arrange: Callable[[Array], Array],
-    tile: Tile | None = None,
-    dtype: DType | None = None,
+    **kind: Any,
 ) -> Packed:
-    """The matrices `arrange(source)`, packed once for all the plans that ask for them by the same `how`."""
-    chosen = tile or tile_for(columns, dtype or source.dtype)
+    """The matrices `arrange(source)`, packed once for all the plans that ask for them by the same `how`.
+
+    `kind` says which kernel reads them, as for `tile_for`.
+    """
+    chosen = tile_for(columns, source.dtype, **kind)
 
     def pack() -> Array:
         *leading, depth, _ = (matrices := arrange(source)).shape
@@ -57,16 +59,19 @@ def pack_constant(
             panels[..., panel, :, : columns - start] = matrices[..., start : start + width]
         return panels
 
-    panels = m.shared.derived(source, (how, columns), pack)
+    panels = m.shared.derived(source, (how, columns, chosen), pack)
     return Packed(m.unknown_constant(panels), chosen, columns)
 
 
-def pack(m: TiledMachine, x: LazyTensor) -> Packed:
-    """Matrices, which a constant has packed now and any other on each call."""
+def pack(m: TiledMachine, x: LazyTensor, precision: str = "") -> Packed:
+    """Matrices, which a constant has packed now and any other on each call.
+
+    With a `precision`, the floats are laid out for the kernel that will read them once they are narrowed.
+    """
     if isinstance(x, Weights):
         return pack_constant(m, x.array, x.shape[-1], "matrices", lambda array: array)
     *leading, depth, columns = x.shape
-    tile = tile_for(columns, x.dtype)
+    tile = tile_for(columns, x.dtype, precision=precision)
     panels = m.empty([*leading, m.ceiling(columns, tile.width), depth, tile.width], x.dtype)
     if x.run_axis == x.ndim - 2:
 

@@ -17,7 +17,7 @@ import numpy as np
 from unflow.compiler.backends.llvm.ir import FLOAT, Number, Value
 from unflow.compiler.backends.llvm.jit import vector_unit
 from unflow.compiler.backends.llvm.tensors import Buffer
-from unflow.compiler.backends.llvm.tiled.kernels import PAIRED_GROUP, tile_for
+from unflow.compiler.backends.llvm.tiled.kernels import PAIRED_GROUP
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Weights
 from unflow.compiler.backends.llvm.tiled.packing import Packed, Rows, holds_integers, pack_constant
 from unflow.dtypes import Array, float32, float64
@@ -71,9 +71,8 @@ def pack_in_pairs(m: TiledMachine, w: Weights) -> tuple[Packed, Pairing] | None:
     if not len(scales):
         return None
     rows, sizes, own, factors = np.split(scales, [depth, depth + columns, depth + 2 * columns])
-    tile = tile_for(columns, float32, paired=True)
     right = pack_constant(
-        m, w.array, columns, tile, lambda x: x.reshape(depth, -1) / rows[:, None] / sizes, tile
+        m, w.array, columns, "matrices", lambda x: x.reshape(depth, -1) / rows[:, None] / sizes, paired=True
     )
     m.kept.append(scales)
     return right, Pairing(m, *map(m.unknown_constant, (rows, factors, own)))

@@ -15,7 +15,7 @@ from unflow.compiler.backends.llvm.tensors import KINDS, Buffer, Index, LazyTens
 from unflow.compiler.backends.llvm.tiled import depthwise, winograd
 from unflow.compiler.backends.llvm.tiled.kernels import tile_for
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Tiles, Visit, Weights, lanes_of
-from unflow.compiler.backends.llvm.tiled.multiplying import Left, left_matrices, multiply
+from unflow.compiler.backends.llvm.tiled.multiplying import Left, left_matrices, multiply, no_room
 from unflow.compiler.backends.llvm.tiled.packing import Packed, Rows, holds_integers, pack_constant
 from unflow.compiler.backends.llvm.tiled.pairing import Pairing, pack_in_pairs
 from unflow.compiler.backends.llvm.tiled.rules.table import rule
@@ -115,7 +115,7 @@ def _line_by_line(m: TiledMachine, windows: Windows, right: Packed) -> Callable[
         def finish(line: Number, row: Index, at: Number, total: Value) -> None:
             visit([*m.unflattened(line, lines), *row, at], total)
 
-        left = Left([length], math.prod(taps), run, block, needs_room=False)
+        left = Left([length], math.prod(taps), run, block, no_room)
         multiply(m, math.prod(lines), left, right, lambda line: 0, finish)
 
     return produce

@@ -32,25 +32,33 @@ def _sum(m: TiledMachine, width: Number, term: Callable[[Number], Value]) -> Val
     return m.across_lanes(m.fold(add_block, [zeros], width, 0, _BLOCK)[0])
 
 
-def exponentials(m: TiledMachine, line: Buffer, width: Number) -> tuple[Value, Value]:
-    """Replace a row by `exp(row - peak)`, and give the peak and the sum.
+def filled(m: TiledMachine, line: Buffer, width: Number, element: Callable[[Number], Value]) -> Value:
+    """Fill a row, and one more vector with minus infinity. It gives the greatest element."""
 
-    It needs room for one more vector.
-    """
+    def fill(at: Number, peaks: Value) -> list[Value]:
+        line[m.ramp(at, m.lanes)] = x = element(m.ramp(at, m.lanes))
+        return [m.larger(x, peaks)]
+
+    whole = width & -m.lanes
+    [peaks] = m.fold(fill, [m.value(-math.inf, FLOAT, m.lanes)], whole, 0, m.lanes)
+    for at in m.chunks(width - whole, m.lanes):
+        line[at + whole] = element(at + whole)
     line[m.ramp(width, m.lanes)] = -math.inf
-    lowest = m.value(-math.inf, FLOAT, m.lanes)
-    [peaks] = m.fold(lambda at, top: [m.larger(line[m.ramp(at, m.lanes)], top)], [lowest], width, 0, m.lanes)
-    peak = m.across_lanes(peaks, m.larger)
+    return m.across_lanes(m.larger(line[m.ramp(whole, m.lanes)], peaks), m.larger)
+
+
+def exponentials(m: TiledMachine, line: Buffer, width: Number, peak: Value) -> Value:
+    """Replace a row that has been `filled` by `exp(row - peak)`, and give the sum."""
 
     def weight(at: Number) -> Value:
-        line[at] = result = formulas.exp(line[at] - peak)
+        line[at] = result = formulas.exp_of_nonpositive(line[at] - peak)
         return result
 
-    return peak, _sum(m, width, weight)
+    return _sum(m, width, weight)
 
 
 def _lines(m: TiledMachine, x: LazyTensor) -> Iterator[tuple[Index, Buffer]]:
-    """Each row's index, and a copy of it with room for one more vector."""
+    """Each row's index, and room for it and one more vector."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     rooms = m.for_each_thread(width + m.lanes)
     groups = m.ceiling(rows, m.larger(m.quotient(_TASK_ELEMENTS, width), 1))
@@ -58,8 +66,6 @@ def _lines(m: TiledMachine, x: LazyTensor) -> Iterator[tuple[Index, Buffer]]:
         first, last = m.part_of(rows, groups, group)
         line = rooms(thread)
         for _, index in m.rows(first, last - first, x.shape[:-1]):
-            for at in m.chunks(width, m.lanes):
-                line[at] = x[*index, at]
             yield index, line
 
 
@@ -67,7 +73,8 @@ def _lines(m: TiledMachine, x: LazyTensor) -> Iterator[tuple[Index, Buffer]]:
 def softmax(m: TiledMachine, x: LazyTensor, *, log: bool) -> LazyTensor:
     def produce(visit: Visit) -> None:
         for index, line in _lines(m, x):
-            peak, total = exponentials(m, line, x.shape[-1])
+            peak = filled(m, line, x.shape[-1], lambda at, index=index: x[*index, at])  # type: ignore[misc]
+            total = exponentials(m, line, x.shape[-1], peak)
             for at in m.chunks(x.shape[-1], m.lanes):
                 visit(
                     [*index, at],
@@ -90,6 +97,8 @@ def layer_norm(
 
     def produce(visit: Visit) -> None:
         for index, line in _lines(m, x):
+            for at in m.chunks(width, m.lanes):
+                line[at] = x[*index, at]
             line[m.ramp(width, m.lanes)] = 0
             mean = _sum(m, width, line.__getitem__) / count
             line[m.ramp(width, m.lanes)] = mean
