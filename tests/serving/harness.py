@@ -33,7 +33,8 @@ def command(*arguments):
 
 def environment(**changes):
     """A change to None takes a variable out."""
-    env = os.environ | {"UNFLOW_TOKEN": None, "UNFLOW_HOST": None} | changes
+    own = ["UNFLOW_TOKEN", "UNFLOW_HOST", *(name for name in os.environ if name.startswith("OTEL_"))]
+    env = os.environ | dict.fromkeys(own) | changes
     return {name: str(value) for name, value in env.items() if value is not None}
 
 

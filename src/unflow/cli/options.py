@@ -3,11 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 from unflow._process.terminal import is_utf8
 from unflow.errors import Error
+
+if TYPE_CHECKING:
+    from unflow.serving.settings import Settings
 
 _INT32 = 2**31
 
@@ -71,6 +74,12 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add("--client-timeout", metavar="S", type=seconds, default=20, help="drop a client this slow (20)")
     add("--drain-timeout", metavar="S", type=seconds, default=30, help="time to finish after SIGTERM (30)")
     add("--allow-remote-reload", action="store_true", help="allow reloads beyond loopback without a token")
+    add("--access-log", metavar="FILE", type=filled, help="a line of JSON for each request; - is stdout")
+    what = "the folder in which reload requests may start prediction logs"
+    add("--prediction-log-dir", metavar="FOLDER", type=filled, help=what)
+    what = "the disk space of each prediction log (1024)"
+    add("--prediction-log-mb", metavar="MIB", type=positive, default=1024, help=what)
+    parser.set_defaults(default_of=parser.get_default)
     add_plugin(group)
     what = "as --plugin, but only the model of that name gets its ops; may be repeated"
     add("--model-plugin", metavar="NAME=MODULE", type=_model_plugin, action="append", default=[], help=what)
@@ -83,12 +92,39 @@ def _model_plugin(text: str) -> tuple[str, str]:
     return name, plugin
 
 
-def check_platform() -> None:
+def _check_platform() -> None:
     if os.name != "posix":
         raise Error("the server needs Linux or macOS; on Windows, run it in WSL or a container")
 
 
+def serve(
+    arguments: argparse.Namespace,
+    settings_of: Callable[[argparse.Namespace], "Settings"],
+    underscored: Collection[str] = (),
+    reasons: Mapping[str, str] | None = None,
+) -> None:
+    """Start a server, and report each flag that was given and that `settings_of` did not read.
+
+    The `underscored` flags are spelt as their names are, and the others with hyphens.
+    """
+    _check_platform()
+    from unflow.serving import ignored, logs, server
+
+    logs.configure()
+    given = {
+        name: f"--{name if name in underscored else name.replace('_', '-')}"
+        for name, value in vars(arguments).items()
+        if name not in ("command", "unknown", "default_of") and value != arguments.default_of(name)
+    }
+    with ignored.noting_unread_flags(arguments, given, reasons or {}) as flags:
+        settings = settings_of(flags)
+    server.serve(settings)
+
+
 def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    from unflow.serving.observing import collector
+
+    access_log, log_dir = arguments.access_log, arguments.prediction_log_dir
     return {
         "host": arguments.host.strip("[]") or "127.0.0.1",
         "token": _token(arguments.token_file),
@@ -98,6 +134,10 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "client_timeout": arguments.client_timeout,
         "drain_timeout": arguments.drain_timeout,
         "allow_remote_reload": arguments.allow_remote_reload,
+        "access_log": access_log and os.path.expanduser(access_log),
+        "collector": collector.from_environment(),
+        "prediction_log_dir": log_dir and os.path.realpath(os.path.expanduser(log_dir)),
+        "prediction_log_bytes": arguments.prediction_log_mb << 20,
         "plugins": tuple(arguments.plugin),
         "model_plugins": tuple(arguments.model_plugin),
     }

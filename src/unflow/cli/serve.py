@@ -7,10 +7,13 @@ may be an s3://, gs:// or oss:// URL.
 import argparse
 import os
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unflow.cli import options
 from unflow.errors import Error
+
+if TYPE_CHECKING:
+    from unflow.serving.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    options.check_platform()
+    options.serve(arguments, settings_of)
+
+
+def settings_of(arguments: argparse.Namespace) -> "Settings":
     from unflow import example
-    from unflow.serving import config_files, server
+    from unflow.serving import config_files
     from unflow.serving.settings import Batching, ModelConfig, Settings, Tls
 
     models: tuple[ModelConfig, ...] = ()
@@ -56,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         client_ca = arguments.tls_client_ca and options.read_text(arguments.tls_client_ca)
         tls = Tls(options.read_text(files[0]), options.read_text(files[1]), client_ca)
     rows = arguments.max_batch
-    settings = Settings(
+    return Settings(
         models=models,
         config_file=arguments.config,
         config_poll=1,
@@ -75,7 +81,6 @@ def run(arguments: argparse.Namespace) -> None:
         sample=example.REQUEST if arguments.example else None,
         **options.server_settings(arguments),
     )
-    server.serve(settings)
 
 
 def _check(arguments: argparse.Namespace) -> None:

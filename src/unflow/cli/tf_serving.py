@@ -5,12 +5,13 @@ Unlike it, this listens on loopback unless --host or UNFLOW_HOST says otherwise.
 
 import argparse
 import re
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from unflow._process.terminal import shown
 from unflow.cli import options
 from unflow.errors import Error
+
+if TYPE_CHECKING:
+    from unflow.serving.settings import Settings
 
 
 def _boolean(text: str) -> bool:
@@ -75,12 +76,29 @@ _IGNORED: dict[str, Any] = {
     "enable_grpc_healthcheck_service": _boolean,
 }
 _A_DAY = 86_400
-_MISSED_IF_IGNORED = ("platform_config_file", "tensorflow_session_config_file", "prefer_tflite_model")
+# Flags that have no effect without another.
+_NEEDS = {
+    "model_config_file_poll_wait_seconds": "model_config_file",
+    "enable_per_model_batching_parameters": "enable_batching",
+    "num_request_iterations_for_warmup": "enable_model_warmup",
+    "monitoring_config_file": "rest_api_port",
+    "rest_api_timeout_in_ms": "rest_api_port",
+    "rest_api_enable_cors_support": "rest_api_port",
+    "rest_api_plaintext": "ssl_config_file",
+}
+# Why some flags may go unread. Any other that does is reported too, without a reason.
+_REASONS = {
+    **dict.fromkeys(("model_name", "model_base_path"), "--model_config_file lists the models"),
+    "batching_parameters_file": "each version has its own batching parameters",
+    "tensorflow_inter_op_parallelism": "a run's ops follow each other",
+    "tensorflow_session_parallelism": "--tensorflow_intra_op_parallelism sets the threads",
+    "enable_grpc_healthcheck_service": "health checks are always on",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model_base_path=FOLDER [--flag=value ...]"
-    parser.epilog = f"Taken and ignored: {', '.join(_IGNORED)}."
+    parser.epilog = f"Taken and ignored, with a warning: {', '.join(_IGNORED)}."
     ignored = {name: (kind, None, "") for name, kind in _IGNORED.items()}
     for name, (kind, default, meaning) in (_FLAGS | ignored).items():
         text = f"{meaning} ({default})" if default else meaning or argparse.SUPPRESS
@@ -98,18 +116,26 @@ def run(flags: argparse.Namespace) -> None:
         print(f"TensorFlow ModelServer: {version('unflow')} (unflow)\nTensorFlow Library: none")
         return
     _check(flags)
-    options.check_platform()
-    from unflow.serving import config_files, server
+    options.serve(flags, settings_of, _FLAGS | _IGNORED, _REASONS)
+
+
+def settings_of(flags: argparse.Namespace) -> "Settings":
+    """The settings that the flags give. A flag that this does not read is reported as ignored."""
+    from unflow.serving import config_files
     from unflow.serving.settings import Batching, ModelConfig, Settings
 
+    _note_ignored(flags)
+    models: tuple[ModelConfig, ...] = ()
+    if not flags.model_config_file:
+        models = (ModelConfig(flags.model_name, config_files.absolute(flags.model_base_path)),)
     batching = Batching() if flags.enable_batching else None
-    if flags.batching_parameters_file:
+    if not flags.enable_per_model_batching_parameters and flags.batching_parameters_file:
         batching = config_files.read_batching(flags.batching_parameters_file)
     tls = config_files.read_tls(flags.ssl_config_file) if flags.ssl_config_file else None
     monitoring = flags.monitoring_config_file
     threads = flags.tensorflow_intra_op_parallelism or flags.tensorflow_session_parallelism
-    settings = Settings(
-        models=(ModelConfig(flags.model_name, config_files.absolute(flags.model_base_path)),),
+    return Settings(
+        models=models,
         config_file=flags.model_config_file or None,
         config_poll=flags.model_config_file_poll_wait_seconds,
         version_poll=max(0, flags.file_system_poll_wait_seconds),
@@ -138,7 +164,6 @@ def run(flags: argparse.Namespace) -> None:
         grpc_timeout=flags.grpc_timeout_in_ms / 1000,
         **options.server_settings(flags),
     )
-    server.serve(settings)
 
 
 def _check(flags: argparse.Namespace) -> None:
@@ -153,21 +178,30 @@ def _check(flags: argparse.Namespace) -> None:
     intra, inter = flags.tensorflow_intra_op_parallelism, flags.tensorflow_inter_op_parallelism
     if flags.tensorflow_session_parallelism and intra and inter:
         raise Error("give --tensorflow_session_parallelism or the two op parallelisms, not all three")
-    # Without its value, which may be a secret.
-    unknown = [each.partition("=")[0] for each in flags.unknown if each.startswith("-")]
-    if guard := next((name for name in unknown if re.search("(?i)token|ssl|tls", name)), None):
+    if guard := next((name for name in _unknown(flags) if re.search("(?i)token|ssl|tls", name)), None):
         raise Error(
             f"unknown argument {guard}, without which the server would be open. "
             "The flags are --token-file and --ssl_config_file"
         )
-    warnings = [f"unknown argument {name}" for name in unknown]
+
+
+def _unknown(flags: argparse.Namespace) -> list[str]:
+    """The unknown flags, without their values, which may be secrets."""
+    return [each.partition("=")[0] for each in flags.unknown if each.startswith("-")]
+
+
+def _note_ignored(flags: argparse.Namespace) -> None:
+    from unflow.serving import ignored
+
+    for name in _unknown(flags):
+        ignored.say(f"the unknown argument {name}")
     if any(not each.startswith("-") for each in flags.unknown):
-        warnings.append("an argument that is not a flag is ignored")
-    warnings += [f"--{name} is ignored" for name in _MISSED_IF_IGNORED if getattr(flags, name)]
+        ignored.say("an argument that is not a flag")
+    for name, needed in _NEEDS.items():
+        if getattr(flags, name) != flags.default_of(name) and not getattr(flags, needed):
+            ignored.say(f"--{name}", f"it needs --{needed}")
     if flags.rest_api_port and flags.rest_api_port == flags.port:
-        warnings.append("--rest_api_port is the same as --port, so REST is off")
-    for warning in warnings:
-        print(f"unflow: warning: {shown(warning)}", file=sys.stderr)
+        ignored.say("--rest_api_port", "it is the same as --port, so REST is off")
 
 
 def _grpc_options(text: str) -> tuple[tuple[str, int | str], ...]:

@@ -22,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an interpreter or environment that has TensorFlow 1.15 or 2, and Keras for its files",
     )
     add("--url", help="the model on TensorFlow Serving or PAI-EAS, as unflow.Client takes it")
-    add("--log", metavar="FILE", help="a TFRecord file of PredictionLog records with responses")
+    add(
+        "--log",
+        metavar="FILE",
+        help="PredictionLog records with responses: a TFRecord file, or a server's prefix",
+    )
     reporting.add_requests(parser)
     add = parser.add_argument
     add("--reference-model", metavar="MODEL", help="what TensorFlow loads, if not the same model")

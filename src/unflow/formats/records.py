@@ -19,6 +19,10 @@ _FOOTER = struct.Struct("<I")
 _MAX_READ = 64 << 20
 
 
+class CutShort(FileError):
+    """A file ends in the middle of a record."""
+
+
 def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
     """The records of a path or an open binary file, one at a time, with their checksums verified."""
     with _opened(source, "rb") as (stream, name), _reading(name):
@@ -27,7 +31,7 @@ def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
             if not header:
                 return
             if len(header) < _HEADER.size:
-                raise FileError(f"{name} is cut short in record {number}")
+                raise CutShort(f"{name} is cut short in record {number}")
             size, checksum = _HEADER.unpack(header)
             if mask(crc32c(header[:8])) != checksum:
                 if number == 1:
@@ -36,7 +40,7 @@ def read_records(source: StrPath | IO[bytes]) -> Iterator[bytes]:
                 raise FileError(f"{name} is damaged: the length of record {number} fails its checksum")
             record, footer = _read(stream, size), _read(stream, _FOOTER.size)
             if len(footer) < _FOOTER.size:
-                raise FileError(f"{name} is cut short in record {number}")
+                raise CutShort(f"{name} is cut short in record {number}")
             if _FOOTER.pack(mask(crc32c(record))) != footer:
                 raise FileError(f"{name} is damaged: record {number} fails its checksum")
             yield record

@@ -6,6 +6,7 @@ Each part imports only those below it. `unflow.wire` decodes and encodes what th
     workers/            the supervisor and its worker processes, for `--workers`
     protocols/          the event loop, HTTP connections and access control; EAS, REST and gRPC routes
     core                admits a request, runs it and counts it, whichever protocol brought it
+    observing/          the access log, traces and prediction logs, which threads of their own write
     versions/           the `lifecycle` gives each model a `watcher`, which loads versions from `storage`
                         into the `catalog`, where requests find them
     batching            joins requests into one run
@@ -14,5 +15,6 @@ Each part imports only those below it. `unflow.wire` decodes and encodes what th
     servable            one loaded version, with its `packed_signature` for requests with many strings
     settings            what the server was told, by its flags and its `config_files`
     buckets             reads from S3, Google Cloud Storage and OSS
+    ignored             says once that a flag, a field or a variable has no effect
     ports, process, logs, metrics
 """

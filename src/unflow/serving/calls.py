@@ -59,10 +59,7 @@ def classify(servable: Servable, name: str, examples: Examples) -> Call[Classes]
         shape = (count, first.shape[1] if getattr(first, "ndim", 0) == 2 else -1)
         for key in wanted:
             _check_output(key, outputs[key], dtypes.string if key == "classes" else dtypes.float32, [shape])
-        return Classes(
-            outputs["classes"] if "classes" in wanted else dtypes.zeros(shape, dtypes.string),
-            outputs["scores"] if "scores" in wanted else dtypes.zeros(shape, dtypes.float32),
-        )
+        return Classes.of(outputs)
 
     return Call(signature.name, inputs, None if len(wanted) == len(signature.outputs) else wanted, reply)
 

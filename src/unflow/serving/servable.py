@@ -17,7 +17,7 @@ from unflow.errors import DeadlineError, Error, FileError, InputError
 from unflow.serving import config_files, metrics
 from unflow.serving.logs import log
 from unflow.serving.packed_signature import PackedSignature, is_worthwhile
-from unflow.serving.settings import Settings
+from unflow.serving.settings import Sampling, Settings
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.wire.proto_tensors import PackedInputs
 
@@ -68,6 +68,8 @@ class Servable:
         """The number of requests that are using this version now."""
         self.sample: Tensors | None = None
         """Inputs that the default signature is known to take."""
+        self.sampling: Sampling | None = None
+        """Its model's `logging_config`, which follows the config that is in effect."""
         self.packed: PackedSignature | None = None
         self.batching = settings.batching
         if settings.batching and settings.per_model_batching:

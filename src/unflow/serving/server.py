@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from urllib.parse import quote
 
 from unflow._process.terminal import shown
-from unflow.serving import logs, metrics, process
+from unflow.serving import ignored, logs, metrics, process
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports, address, reserve
@@ -94,6 +94,7 @@ def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -
     """Load the first versions. Returns what to print: the addresses, and a request to paste."""
     with contextlib.nullcontext() if settings.wait_for_models else logs.held_back():
         lifecycle.start()
+    ignored.note_environment()
     if not settings.on_loopback and not settings.token:
         log.warning(
             "listening on %s without a token: whoever can reach it can call the models", settings.host

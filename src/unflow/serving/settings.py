@@ -14,6 +14,22 @@ MIB = 1 << 20
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Where a model's prediction log is written, and the share of its requests that go there."""
+
+    prefix: str
+    rate: float
+
+
+@dataclass(frozen=True)
+class Collector:
+    """Where traces are sent. The protocol is `http/protobuf`, `grpc` or `console`."""
+
+    protocol: str
+    endpoint: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """One model of a config: where its versions are, which of them to serve, and their labels."""
 
@@ -24,6 +40,7 @@ class ModelConfig:
     specific: frozenset[int] | None = None
     """If given, no other version is served."""
     labels: Mapping[str, int] = field(default_factory=dict)
+    sampling: Sampling | None = None
 
     def __post_init__(self) -> None:
         if not is_utf8(self.name):
@@ -102,6 +119,12 @@ class Settings:
     grpc_timeout: float = 30
     client_timeout: float = 20
     drain_timeout: float = 30
+
+    access_log: str | None = None
+    collector: Collector | None = None
+    prediction_log_dir: str | None = None
+    """The folder in which a reload request may start prediction logs."""
+    prediction_log_bytes: int = 1024 * MIB
 
     sample: Mapping[str, Any] | None = None
     """Inputs for the request that is printed at the start."""

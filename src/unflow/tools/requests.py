@@ -5,7 +5,8 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,10 +20,10 @@ from unflow.compiler.plan import Options
 from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.errors import Error, FileError, InputError
-from unflow.formats import ModelFiles, read_records
+from unflow.formats import ModelFiles, prediction_logs, read_records
 from unflow.formats.files import StrPath, opened, read_range, size_of, unreadable
 from unflow.formats.npz import read_header
-from unflow.formats.records import is_header
+from unflow.formats.records import CutShort, is_header
 from unflow.formats.weights import read_checkpoint
 from unflow.graph.nodes import parse_port
 from unflow.model import Model
@@ -36,6 +37,7 @@ from unflow.wire import json_tensors
 Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 NEEDS_REAL_INPUTS = "the model refuses made-up inputs, so give real ones with --input"
 _MADE_UP_SECONDS = 30
+_TORN = "{}, which is left out. A log ends so after a crash, or while it is being written."
 _SPACE = re.compile(r"\s*")
 
 
@@ -179,11 +181,37 @@ class Caller:
         return likely_signature(self.model.loaded, outputs, fed)
 
 
-def read_requests(source: Requests) -> Iterator[Request]:
+def read_requests(source: Requests, note: Callable[[str], object] = warnings.warn) -> Iterator[Request]:
+    """The requests in a file, in a server's prediction log, or in dicts. `note` hears of what is left out."""
     if not isinstance(source, str | os.PathLike):
         yield from map(Request, [source] if isinstance(source, Mapping) else source)
-        return
-    path = Path(source)
+    elif not os.path.isfile(source) and (files := prediction_logs.find(os.fspath(source))):
+        yield from _read_log(files, note)
+    else:
+        yield from _read_file(Path(source), note)
+
+
+def _read_log(files: list[prediction_logs.LogFile], note: Callable[[str], object]) -> Iterator[Request]:
+    """The requests in a log's files, which a server may still be writing and deleting."""
+    logs = sorted({os.path.join(os.path.dirname(file.path), f"{file.stem}.{file.model}") for file in files})
+    if len({file.model for file in files}) > 1:
+        raise InputError(f"these are the logs of several models, so name one of {logs}")
+    if len(versions := sorted({file.version for file in files}, key=int)) > 1:
+        note(f"The log has the versions {', '.join(versions)}. For one alone, give {logs[0]}.{versions[-1]}")
+    for file in files:
+        try:
+            with open(file.path, "rb") as stream:
+                for record in read_records(stream):
+                    yield from _from_log(record)
+        except FileNotFoundError:
+            continue
+        except CutShort as error:
+            note(_TORN.format(error))
+        except DecodeError:
+            raise FileError(f"{file.path} holds something other than PredictionLog records") from None
+
+
+def _read_file(path: Path, note: Callable[[str], object]) -> Iterator[Request]:
     size, suffix = size_of(path), path.suffix.lower()
     head = read_range(path, 0, 64)
     try:
@@ -203,6 +231,8 @@ def read_requests(source: Requests) -> Iterator[Request]:
             if not eas.inputs:
                 raise DecodeError
             yield Request(_arrays(eas.inputs), eas.signature_name, eas.output_filter[:])
+    except CutShort as error:
+        note(_TORN.format(error))
     except FileError:
         raise
     except DecodeError:

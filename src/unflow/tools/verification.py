@@ -168,9 +168,10 @@ def verify(
     caller = Caller(files, threads, signature, outputs)
     # A live service is sent no signature that was not asked for: one may train the model, or reset it.
     names = [""] if url else caller.candidates
-    source, calls = _calls(caller, requests if log is None else log, batch, bool(signature), names)
+    notes: list[str] = []
+    source, calls = _calls(caller, requests if log is None else log, batch, bool(signature), names, notes)
     if not references:
-        report = Verification(str(caller.model.path), "its plain program", source)
+        report = Verification(str(caller.model.path), "its plain program", source, notes=notes)
         return _check_itself(report, (call for _, call in itertools.islice(calls, limit)))
     reference: Reference = Log()
     if python is not None:
@@ -183,12 +184,13 @@ def verify(
             for library in [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries:
                 reference.load_op_library(os.fspath(library))
             reference.open(theirs)
-        report = Verification(str(caller.model.path), reference.name, source, notes=list(reference.notes))
+        notes += reference.notes
+        report = Verification(str(caller.model.path), reference.name, source, notes=notes)
         comparison = _Comparison(report, reference, Tolerance(rtol, atol))
         for request, call in itertools.islice(calls, limit):
             comparison.add(request, call)
         if not report.requests:
-            raise InputError(f"there is no request in {source}")
+            raise InputError(". ".join([f"there is no request in {source}", *notes]))
         comparison.finish()
         share_nodes = "keras" not in (files.kind, theirs.kind)
         if comparison.first_unequal and isinstance(reference, TensorFlow) and share_nodes:
@@ -207,7 +209,12 @@ def verify(
 
 
 def _calls(
-    caller: Caller, requests: Requests | None, batch: int | None, has_signature: bool, names: Sequence[str]
+    caller: Caller,
+    requests: Requests | None,
+    batch: int | None,
+    has_signature: bool,
+    names: Sequence[str],
+    notes: list[str],
 ) -> tuple[str, Iterator[tuple[Request, Call]]]:
     warm_up = caller.files.folder / "assets.extra" / "tf_serving_warmup_requests"
     if requests is None and batch is None and not has_signature and warm_up.is_file():
@@ -228,7 +235,7 @@ def _calls(
             raise InputError(f"request {number}: {error}") from None
 
     source = os.fspath(requests) if isinstance(requests, str | os.PathLike) else "the given requests"
-    return source, itertools.starmap(fitted, enumerate(read_requests(requests), 1))
+    return source, itertools.starmap(fitted, enumerate(read_requests(requests, notes.append), 1))
 
 
 def _check_itself(report: Verification, calls: Iterable[Call]) -> Verification:

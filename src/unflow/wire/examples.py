@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator
 from operator import add
 from typing import NamedTuple, TypeVar
 
-from unflow.dtypes import Array
+from unflow import dtypes
+from unflow.dtypes import Array, Tensors
 
 K = TypeVar("K", bound=Hashable)
 
@@ -21,6 +22,15 @@ class Classes(NamedTuple):
 
     labels: Array
     scores: Array
+
+    @classmethod
+    def of(cls, outputs: Tensors) -> "Classes":
+        """From a signature's outputs, which may lack either `classes` or `scores`."""
+        shape = outputs["classes" if "classes" in outputs else "scores"].shape
+        return cls(
+            outputs["classes"] if "classes" in outputs else dtypes.zeros(shape, dtypes.string),
+            outputs["scores"] if "scores" in outputs else dtypes.zeros(shape, dtypes.float32),
+        )
 
     def rows(self, head: Callable[[str], bytes], scores: list[bytes], between: bytes) -> list[bytes]:
         """Write each example's row: for each class, `head(label)` and then its encoded score."""

@@ -38,7 +38,7 @@ class Fallbacks:
 
     def __init__(self) -> None:
         self.counts: collections.Counter[Fallback] = collections.Counter()
-        self.listener: Callable[[Fallback], None] | None = None
+        self.listener: Callable[[Fallback], object] | None = None
 
     def count(self, source: str, reason: Reason, what: str, *, strict: bool) -> None:
         """Count one fallback of `what`.

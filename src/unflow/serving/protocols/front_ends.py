@@ -9,11 +9,10 @@ from typing import Any
 import uvloop
 
 from unflow.errors import Error
-from unflow.serving import metrics
 from unflow.serving.core import Control, Core
 from unflow.serving.logs import log
 from unflow.serving.ports import Ports, listen
-from unflow.serving.protocols import connections, eas, rest, web
+from unflow.serving.protocols import connections, eas, observed, rest, web
 from unflow.serving.versions.catalog import Catalog
 
 _CLOSE: web.Headers = ((b"connection", b"close"),)
@@ -33,6 +32,8 @@ def application(core: Core) -> Any:
             else:
                 status, headers, body = await _other(core, request)
             headers += ((b"content-length", b"%d" % len(body)),)
+            if request_id := request.header(observed.REQUEST_ID):
+                headers += observed.echoed(request_id)
             if status != 200 and not request.held and request.header(b"expect"):
                 headers += _CLOSE  # The body was not asked for, so the next request would be taken for it.
             await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -42,7 +43,7 @@ def application(core: Core) -> Any:
         finally:
             core.free_bytes += request.held
 
-    return answer
+    return observed.http(core.observer, answer) if core.observer else answer
 
 
 async def _other(core: Core, request: web.Request) -> web.Reply:
@@ -50,7 +51,7 @@ async def _other(core: Core, request: web.Request) -> web.Reply:
     if path == core.settings.metrics_path:
         try:
             request.check_token()
-            text = await asyncio.to_thread(lambda: metrics.render(core.control.metrics()))
+            text = await asyncio.to_thread(core.metrics_page)
         except Error as error:
             return rest.STATUS.get(error.code, 500), web.TEXT, f"{error}\n".encode()
         return 200, _PROMETHEUS, text.encode(errors="replace")
@@ -92,3 +93,4 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
         endings.append(grpc.stop(settings.drain_timeout))
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*endings), settings.drain_timeout + 1)
+    core.close_logs()

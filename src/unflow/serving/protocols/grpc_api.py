@@ -17,7 +17,7 @@ from unflow.proto.request_views import ExamplesRequest, ServingRequest, TasksReq
 from unflow.serving import calls, config_files, ports, proto_calls
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
-from unflow.serving.protocols import access, grpc_services, reports
+from unflow.serving.protocols import access, grpc_services, observed, reports
 from unflow.serving.servable import Servable
 from unflow.wire import request_limits
 
@@ -74,13 +74,13 @@ class _Methods:
             if name in names:
                 raise InputError("two tasks name the same signature")
             names.add(name)
-        replies = []
+        replies: list[bytes] = []
         servable.requests += 1  # It must not be unloaded between two tasks.
         try:
             for task in request.tasks:
                 api = "Classify" if task.method_name == calls.CLASSIFY else "Regress"
                 decode = partial(proto_calls.task, servable, task, request.input)
-                replies.append(await self._core.infer(servable, api, decode, expiry))
+                replies.append(await self._core.infer(servable, api, decode, expiry, again=bool(replies)))
         finally:
             servable.requests -= 1
         return b"".join(replies)
@@ -95,7 +95,7 @@ class _Methods:
         return reports.status(self._core.catalog.status(spec.name, _choice(spec))).SerializeToString()
 
     async def HandleReloadConfigRequest(self, request: pb.ReloadConfigRequest, _: float) -> bytes:
-        await asyncio.to_thread(self._core.control.reload, config_files.models_of(request.config))
+        await asyncio.to_thread(lambda: self._core.control.reload(config_files.models_of(request)))
         return pb.ReloadConfigResponse(status=pb.StatusProto()).SerializeToString()
 
 
@@ -168,7 +168,8 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
         context.set_details(reports.printable(message, _MAX_ERROR_BYTES))
         return b""
 
-    return grpc.stream_unary_rpc_method_handler(handle)
+    full_name = f"{method.containing_service.full_name}/{api}"
+    return grpc.stream_unary_rpc_method_handler(observed.grpc(core.observer, full_name, handle))
 
 
 class Server:

@@ -12,7 +12,7 @@ from unflow.dtypes import Array
 from unflow.errors import Error
 from unflow.serving import metrics
 from unflow.serving.servable import Servable, Source
-from unflow.serving.settings import Settings
+from unflow.serving.settings import Sampling, Settings
 from unflow.serving.versions.checking import Checker
 from unflow.serving.versions.warm_up import warm_up
 
@@ -35,6 +35,7 @@ class Route:
 
     versions: Mapping[int, Source] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict)
+    sampling: Sampling | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Catalog:
             choices: dict[int | str | None, Servable | int] = {
                 version: self.servables[source] for version, source in route.versions.items()
             }
+            for source in route.versions.values():
+                self.servables[source].sampling = route.sampling
             if route.versions:
                 choices[None] = choices[max(route.versions)]
             for label, version in route.labels.items():

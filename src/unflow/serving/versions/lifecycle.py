@@ -28,6 +28,8 @@ class Lifecycle:
         self._watchers: dict[str, Watcher] = {}
         """Replaced and never edited. It includes the new models of a config that is not in effect yet."""
         self._in_effect: tuple[ModelConfig, ...] = ()
+        self._in_file: tuple[ModelConfig, ...] = ()
+        """The models of the config file, as it was last applied."""
         self._ready = False
         self._reloading, self._publishing = threading.Lock(), threading.Lock()
 
@@ -36,6 +38,7 @@ class Lifecycle:
         settings = self._settings
         models = config_files.read_models(settings.config_file) if settings.config_file else settings.models
         self._apply(models or ())
+        self._in_file = models or ()
         if settings.config_file and settings.config_poll > 0:
             threading.Thread(target=self._poll, args=(settings.config_file, models), daemon=True).start()
         while (watchers := list(self._watchers.values())) and not self.available():
@@ -49,6 +52,7 @@ class Lifecycle:
     def reload(self, models: tuple[ModelConfig, ...]) -> None:
         """Replace the whole list. A model that cannot be loaded is an error, but stays on the list."""
         with self._reloading:
+            config_files.check_prefixes(models, self._in_file, self._settings.prediction_log_dir)
             try:
                 self._apply(models)
             except _NotReady:
@@ -134,6 +138,7 @@ class Lifecycle:
                         raise Error(f"{path} is empty. To serve no model, write `model_config_list {{}}`")
                     with self._reloading:
                         self._apply(models)
+                        self._in_file = models
                     log.info("%s has changed, and is in effect", path)
                     applied, was_waiting = models, False
                 logged = ""

@@ -142,7 +142,7 @@ class Watcher:
                 self.proposed_route = route
             named = {*(proposal.specific or ()), *proposal.labels.values()}
             kept = {version: each for version, each in self.route.versions.items() if version in named}
-            route = Route({**kept, **route.versions}, route.labels)
+            route = Route({**kept, **route.versions}, route.labels, route.sampling)
         if route != self.route:
             self._set_route(route)
             self._publish()
@@ -156,7 +156,7 @@ class Watcher:
             self._logged.pop(repr(config), None)
         except Exception as exception:
             self._log_once(config, as_error(exception))
-        return Route(chosen or self.route.versions, config.labels)
+        return Route(chosen or self.route.versions, config.labels, config.sampling)
 
     def _choose(self, config: ModelConfig, chosen: dict[int, Source]) -> None:
         """Fill `chosen` with the versions that the policy wants and that load. Raises if some are missing."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from unflow import deadlines
 from unflow.errors import Error
-from unflow.serving import metrics
+from unflow.serving import ignored, metrics
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports
@@ -264,6 +264,9 @@ class Supervisor:
         with self._lock:
             counts = [member.counts for member in self._members]
             return metrics.merge([metrics.snapshot(), self._past_counts, *counts])
+
+    def warn_once(self, text: str) -> None:
+        ignored.warn_once(text)
 
     def switch_off(self, source: Source, names: Sequence[str]) -> None:
         """Pass on what one worker's self-check has found. A worker that loads the version later asks."""

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from unflow.errors import Error
-from unflow.serving import metrics, process
+from unflow.serving import ignored, metrics, process
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports
@@ -108,6 +108,7 @@ def main(channel_descriptor: int, ready_descriptor: int) -> None:
         process.leave(1)
     channel = socket.socket(fileno=channel_descriptor)
     worker = Worker(options, channel)
+    ignored.forward = partial(worker.supervisor.call, "warn_once")
     rpc.expose(worker, channel)
     os.close(ready_descriptor)
     worker.told_to_open.wait()
