@@ -44,10 +44,19 @@ def from_datatype(datatype: int) -> DType:
     name = _NUMPY_NAMES.get(without_ref(datatype))
     if name is None:
         raise UnsupportedError(f"TensorFlow's data type number {datatype} is not supported")
+    return from_numpy_name(name)
+
+
+def from_numpy_name(name: str) -> DType:
+    """The dtype that NumPy or ml_dtypes calls by this name."""
     if name in np.sctypeDict:
         return np.dtype(name)
     import ml_dtypes  # Slow to import, and few models need it.
 
+    if not hasattr(ml_dtypes, name):
+        raise UnsupportedError(
+            f"the data type {name} needs ml-dtypes 0.5 or later, and {ml_dtypes.__version__} is installed"
+        )
     return np.dtype(getattr(ml_dtypes, name))
 
 

@@ -103,6 +103,19 @@ def test_a_huge_constant_takes_no_memory():
     assert (array.shape, array.strides, array[-1, -1]) == ((100_000, 100_000), (0, 0), 0.5)
 
 
+@pytest.mark.parametrize("type_name", ["float32", "float64"])
+def test_many_floats_are_found_among_other_fields(type_name):
+    """Protobuf 5 and 6 have them read from the serialized message. CI runs this file with version 5 too."""
+    values = sample(type_name, (3, 400))
+    message = from_array(values, typed_fields=True)
+    message.version_number = -1
+    message.float_val.extend([7] * (type_name == "float64"))
+    message.int_val.append(7)
+    unknown_fixed32 = bytes.fromhex("c53e 01020304")
+    message = TensorProto.FromString(unknown_fixed32 + message.SerializeToString())
+    np.testing.assert_array_equal(to_array(message), values, strict=True)
+
+
 def test_the_caller_can_lower_the_limit_on_filling():
     with pytest.raises(unflow.Error, match="limit is 100"):
         to_array(tensor(proto.DT_FLOAT, [26]), max_filled_bytes=100)

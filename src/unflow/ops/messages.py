@@ -67,13 +67,14 @@ def _reader(descriptors: bytes, message_type: str, names: tuple[str, ...]) -> _R
 
 def _column(field: Any, rows: list[Any], dtype: DType) -> tuple[Array, Array]:
     """How many values each row has, and those, padded with the field's default."""
-    if not field.is_repeated:  # The last one counts.
+    is_repeated = field.default_value == []  # Protobuf 5 has no `is_repeated`, and 7 no `label`.
+    if not is_repeated:  # The last one counts.
         rows = [row[-1:] for row in rows]
     sizes = np.fromiter(map(len, rows), int32, len(rows))
     width = int(sizes.max(initial=1))
     check_decoded_size(len(rows) * width * dtype.itemsize)
     out = dtypes.zeros((len(rows), width), dtype)
-    if not field.is_repeated and field.cpp_type != Field.CPPTYPE_MESSAGE:
+    if not is_repeated and field.cpp_type != Field.CPPTYPE_MESSAGE:
         default = field.default_value
         out[...] = dtypes.boxed(default.encode() if isinstance(default, str) else default)
     elif field.enum_type:

@@ -94,5 +94,7 @@ def _printf(x: Array, *, flag: bytes, width: int, conversion: bytes, longest: in
     ):  # C keeps a NaN's sign, and pads with spaces.
         signs = np.where(np.signbit(x[special]), b"-", flag if flag in b" +" else b"")
         words = np.strings.add(signs, np.where(np.isnan(x[special]), b"nan", b"inf"))
-        out[special] = (np.strings.ljust if flag == b"-" else np.strings.rjust)(words, width).astype(string)
+        justify = np.strings.ljust if flag == b"-" else np.strings.rjust
+        widths = np.maximum(np.strings.str_len(words), width)  # NumPy 2.0 would cut a longer word short.
+        out[special] = justify(words, widths).astype(string)
     return out

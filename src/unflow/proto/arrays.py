@@ -84,6 +84,9 @@ class _Codec:
             if self.item is self.dtype:
                 return np.array(items[:], self.item)
             items = items[:]
+        elif self.field in ("float_val", "double_val") and not hasattr(items, "__array__"):
+            # Before version 7.34, protobuf gives NumPy one item at a time, which is 200 times slower.
+            items = wire.first_field(message.SerializeToString(), self.number)
         values = np.frombuffer(items, self.item) if isinstance(items, bytes) else np.asarray(items, self.item)
         if self.dtype.kind == "c" and len(values) % 2:
             raise Error(f"{self.field} has {len(values)} numbers, but a complex value takes two")

@@ -36,6 +36,18 @@ def field_header(number: int, size: int) -> bytes:
     return encode_varint(number << 3 | _LENGTH_DELIMITED) + encode_varint(size)
 
 
+def first_field(serialized: bytes, number: int) -> bytes:
+    """The bytes of a packed field, in a message that has it and only varints and bytes before it."""
+    at = 0
+    while True:
+        tag, at = decode_varint(serialized, at)
+        size, at = decode_varint(serialized, at)
+        if tag & 7 == _LENGTH_DELIMITED:
+            if tag >> 3 == number:
+                return serialized[at : at + size]
+            at += size
+
+
 def encode_varints(values: Array, bits: int) -> Array:
     """Integers as the bytes of a packed field whose type has `bits` bits.
 

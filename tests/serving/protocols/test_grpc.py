@@ -10,7 +10,7 @@ X = {"x": floats(2, 4)}
 
 
 def example(x):
-    return {"features": {"feature": {"x": {"float_list": {"value": [x]}}}}}
+    return {"features": {"feature": {"x": proto.Feature(float_list={"value": [x]})}}}
 
 
 EXAMPLES = {"example_list_with_context": {"context": example(4), "examples": [{}, example(2)]}}

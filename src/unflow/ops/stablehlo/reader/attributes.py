@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unflow.dtypes import Array, DType, bool_, complex64, complex128, float32, float64
+from unflow.dtypes import Array, bool_, complex64, complex128, float32, float64, from_numpy_name
 from unflow.errors import UnsupportedError
 from unflow.ops.stablehlo.program import TOKEN, Opaque, TensorType, TupleType
 from unflow.ops.stablehlo.reader.cursor import Cursor, damaged, entry
@@ -107,19 +107,11 @@ class Tables:
                 return TensorType(element, shape) if _is_dtype(element) else element
             case 23:
                 return TupleType(cursor.several(lambda: self.type(cursor)))
-        return _dtype(_ELEMENT_TYPES[code]) if code in _ELEMENT_TYPES else _OPAQUE_TYPES.get(code)
+        return from_numpy_name(_ELEMENT_TYPES[code]) if code in _ELEMENT_TYPES else _OPAQUE_TYPES.get(code)
 
 
 def _is_dtype(decoded: Any) -> bool:
     return isinstance(decoded, np.dtype)
-
-
-def _dtype(name: str) -> DType:
-    if name in np.sctypeDict:
-        return np.dtype(name)
-    import ml_dtypes  # Slow to import, and few models need it.
-
-    return np.dtype(getattr(ml_dtypes, name))
 
 
 def _shape(cursor: Cursor) -> tuple[int | None, ...]:
