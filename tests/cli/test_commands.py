@@ -30,7 +30,7 @@ def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "unflow", *command, "--help"]
     outcome = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert outcome.stdout.startswith("usage: unflow")
-    assert not any(name in outcome.stderr for name in ("numpy", "protobuf", "grpc", "uvicorn"))
+    assert not any(name in outcome.stderr for name in ("numpy", "protobuf", "grpc", "uvloop"))
 
 
 def test_the_example_gives_tensorflows_answers_to_the_request_that_it_prints():

@@ -1,141 +1,236 @@
-"""HTTP connections on uvicorn, with the limits that uvicorn lacks: on headers and on slow clients.
-
-Only this file builds on uvicorn's inner workings, for which pyproject.toml pins its minor version.
-"""
+"""HTTP/1.1 connections on httptools' parser, with limits on headers and on slow clients."""
 
 import asyncio
 import contextlib
-import functools
 import socket
-import time
-from typing import Any, cast
+from collections import deque
+from typing import Any
 
 import httptools
-import uvicorn
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from unflow.serving.protocols import access
+from unflow.serving.logs import as_error
+from unflow.serving.protocols import access, asgi
+from unflow.serving.protocols.asgi import RequestCycle
 from unflow.serving.settings import Settings
 
 BACKLOG = 2048
+CLOSE = (b"connection", b"close")
 _MAX_HEAD_BYTES = 64 << 10
+_MAX_BUFFERED_BYTES = 256 << 10
 _MAX_PIPELINED = 256
 _MIN_BYTES_PER_SECOND = 16 << 10
+_COPIED_BYTES = 16 << 10
+_PACE_SECONDS = 0.5
 _IDLE_SECONDS = 900  # Longer than load balancers keep an idle connection, so that they close it first.
 _LAST_REQUEST_SECONDS = 1
 _PROMPT_END_SECONDS, _HALF_CLOSED_SECONDS = 0.1, 1
 
 
-class _Connection(HttpToolsProtocol):
-    """One HTTP connection. Its time limits are all in `check_pace`, so that a request sets no timer."""
+class _Connection(asyncio.Protocol):
+    """One HTTP connection. Its time limits are all in `check_pace`, so that a request sets no timer.
 
-    _running: tuple[RequestResponseCycle, asyncio.Task[None]] | None = None
-    _head_bytes = 0
-    """The bytes that have come since the last piece of a body: headers, trailers or a chunk's extensions."""
-    _received = 0
-    _received_at = 0.0
-    _unread = 0
-    _seconds_behind = 0.0
-    _seconds_idle = 0.0
+    The parser calls the methods whose names start with `on_`.
+    """
+
+    transport: asyncio.Transport
+
+    def __init__(self, server: "Server") -> None:
+        self._server, self._loop = server, asyncio.get_running_loop()
+        self._parser: Any = httptools.HttpRequestParser(self)
+        self._url, self._expects = b"", False
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._arriving: RequestCycle | None = None
+        self._unanswered: deque[RequestCycle] = deque()
+        self._task: asyncio.Task[None] | None = None
+        """The application at work on the first unanswered request."""
+        self._has_begun = self._is_mid_request = self._is_read_paused = self._is_write_paused = False
+        self.has_pipelined = self.is_retiring = False
+        self.received_at = 0.0
+        self._head_bytes = 0
+        """The bytes since the last piece of a body: headers, trailers or a chunk's extensions."""
+        self._received = self._unread = 0
+        self._seconds_behind = self._seconds_idle = 0.0
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self._client = (transport.get_extra_info("peername") or ())[:2] or None
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        if self._task:
+            self._task.cancel()  # Frees its place in the queue.
+        # Each refers back to this connection, so their bodies would wait for a garbage collection.
+        self._task = self._arriving = self._parser = None
+        self._unanswered.clear()
 
     def data_received(self, data: bytes) -> None:
         size = len(data)
         self._received += size
-        self._received_at = self.loop.time()
+        self.received_at = self._loop.time()
         # Data in which a head begins may be mostly the requests before it, so count no more than half.
         self._head_bytes += size if size < _MAX_HEAD_BYTES // 2 else _MAX_HEAD_BYTES // 2
         try:
-            try:
-                self.parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._restart_without_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._refuse(400, "The request is not valid HTTP.")
+            while True:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._without_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserError:
+            if self._unanswered and not (self._is_mid_request or self._unanswered[-1].keep_alive):
+                self._pause_reading()  # What follows the last request means nothing.
+            else:
+                self._refuse(400, "The request is not valid HTTP.")
             return
         if self._head_bytes > _MAX_HEAD_BYTES:
             self._refuse(431, "The request's headers are too large.")
-        elif self.flow.read_paused:
-            if len(self.pipeline) > _MAX_PIPELINED:
-                self._refuse(429, "Too many requests were sent without waiting for a reply.")
-            elif not self.pipeline and not self.cycle.more_body:
-                self.flow.resume_reading()  # Otherwise we would not notice if the client leaves.
+        elif len(self._unanswered) > _MAX_PIPELINED:
+            self._refuse(429, "Too many requests were sent without waiting for a reply.")
+        elif len(self._unanswered) > 1 or (self._arriving and self._arriving.buffered > _MAX_BUFFERED_BYTES):
+            self._pause_reading()
+        elif self._is_read_paused:
+            self.resume_reading()
+
+    def _without_upgrade(self) -> bytes:
+        """The head again, without the Upgrade that Java sends: httptools would drop the body."""
+        lines = [b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url)]
+        lines += [b"%s: %s" % header for header in self._headers if header[0] != b"upgrade"]
+        if len(lines) > len(self._headers):  # It is CONNECT, or HTTP/2's preface.
+            raise httptools.HttpParserError
+        self._parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([*lines, b"\r\n"])
+
+    def on_message_begin(self) -> None:
+        self._url, self._headers, self._expects = b"", [], False
+        self._has_begun = self._is_mid_request = True
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # Otherwise it is a trailer.
+            self._headers.append((name := name.lower(), value))
+            if name == b"expect":
+                self._expects = value.lower() == b"100-continue"
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        path, raw_path, query = asgi.target(self._url)
+        version = parser.get_http_version()
+        scope = {
+            "type": "http",
+            "http_version": version,
+            "scheme": self._server.scheme,
+            "client": self._client,
+            "method": parser.get_method().decode(),
+            "path": path,
+            "raw_path": raw_path,
+            "query_string": query,
+            "headers": self._headers,
+        }
+        self._arriving = RequestCycle(
+            self, scope, version == "1.1" and parser.should_keep_alive(), self._expects
+        )
+        self._unanswered.append(self._arriving)
+        if self._task:
+            self.has_pipelined = True
+        else:
+            self._start_next()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        cycle: Any = self.cycle
-        # Uvicorn would copy a large piece into its bytearray, and out again.
-        if len(body) > HIGH_WATER_LIMIT and not cycle.body:
-            cycle.body = b""
-        elif type(cycle.body) is bytes:
-            cycle.body = bytearray(cycle.body)
-        HttpToolsProtocol.on_body(self, body)
+        if self._arriving:
+            self._arriving.add(body)
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cycle, self.loop.create_task(cycle.run_asgi(app))
+    def on_message_complete(self) -> None:
+        if self._arriving:
+            self._arriving.end()
+        self._arriving, self._is_mid_request = None, False
 
-    def on_response_complete(self) -> None:
-        self._head_bytes, self._seconds_behind, self._seconds_idle = 0, 0.0, 0.0
-        if self.pipeline or self.flow.read_paused:
-            super().on_response_complete()
-            self._unset_keepalive_if_required()
+    def _start_next(self) -> None:
+        if self._unanswered and not (self._task or self._is_write_paused):
+            self._task = self._loop.create_task(self._answer(self._unanswered[0]))
+
+    async def _answer(self, cycle: RequestCycle) -> None:
+        try:
+            await self._server.application(cycle.scope, cycle.receive, cycle.send)
+        except Exception as exception:
+            self._refuse(500, f"The server failed: {as_error(exception).code}.")
+
+    def reply(self, cycle: RequestCycle, body: bytes) -> None:
+        transport, headers = self.transport, cycle.headers
+        if transport.is_closing():
+            return
+        if not (is_last := CLOSE in headers) and (self.is_retiring or not cycle.keep_alive):
+            is_last, headers = True, (*headers, CLOSE)
+        head = asgi.head(cycle.status, headers)
+        if len(body) < _COPIED_BYTES:
+            transport.write(head + body)
+        else:
+            transport.writelines((head, body))
+        self._unanswered.popleft()
+        self._task, self._head_bytes, self._seconds_behind, self._seconds_idle = None, 0, 0.0, 0.0
+        if is_last:
+            self._unanswered.clear()
+            transport.close()
+        elif self._unanswered or self._is_read_paused:
+            self._start_next()
+            self.resume_reading()
+
+    def _pause_reading(self) -> None:
+        if not self._is_read_paused and not self.transport.is_closing():
+            self._is_read_paused = True
+            self.transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        if self._is_read_paused and len(self._unanswered) <= 1 and not self.transport.is_closing():
+            self._is_read_paused = False
+            self.transport.resume_reading()
+
+    def pause_writing(self) -> None:
+        self._is_write_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_write_paused = False
+        self._start_next()
 
     def eof_received(self) -> Any:
         """Tell a client that has left from one that half-closes, which it does right after its request."""
         if self._is_sending():
-            if self.scope is not None:
+            if self._has_begun:
                 self._refuse(400, "The request ended before it was complete.")
-        elif self._is_answering():
+        elif self._unanswered:
             reason = "The client closed its side of the connection before the reply was ready."
             # asyncio's TLS has no half-closed connections.
-            if self.loop.time() - self._received_at < _PROMPT_END_SECONDS and self.scheme == "http":
-                self.cycle.keep_alive = False
-                self.loop.call_later(_HALF_CLOSED_SECONDS, self._refuse, 400, reason)
+            if self._loop.time() - self.received_at < _PROMPT_END_SECONDS and self._server.scheme == "http":
+                self._unanswered[-1].keep_alive = False
+                self._loop.call_later(_HALF_CLOSED_SECONDS, self._refuse, 400, reason)
                 return True
             self._refuse(400, reason)
         return None
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        if self._running:
-            cycle, task = self._running
-            cycle.disconnected = True  # Uvicorn tells only the last of several pipelined requests.
-            task.cancel()  # Frees its place in the queue.
-        # Each refers back to this connection, so their bodies would wait for a garbage collection.
-        self._running = self.cycle = None  # type: ignore[assignment]
-        self.pipeline.clear()
-
-    def _should_upgrade(self) -> bool:
-        return True  # So that uvicorn starts nothing for a request that offers to.
-
-    def _restart_without_upgrade(self, rest: bytes) -> None:
-        """Parse a request again without its Upgrade, which Java sends: httptools would drop the body."""
-        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
-
     def _refuse(self, status: int, reason: str) -> None:
         if self.transport.is_closing():
             return
-        if self._running:
-            self._running[0].disconnected = True
-        headers = f"content-type: text/plain\r\ncontent-length: {len(reason) + 1}\r\nconnection: close\r\n"
-        self.transport.write(STATUS_LINE[status] + f"{headers}\r\n{reason}\n".encode())
+        body = f"{reason}\n".encode()
+        headers = ((b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body)), CLOSE)
+        self.transport.write(asgi.head(status, headers) + body)
         self.transport.close()
-
-    def _is_answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+        if self._task:
+            self._task.cancel()
 
     def _is_sending(self) -> bool:
-        """Whether we are waiting for the client to send a request, or the rest of one."""
-        if self._is_answering():
-            return self.cycle.more_body and not self.pipeline
-        return self.cycle is None or self.cycle.scope is not self.scope
+        """Whether we are waiting for the client to send its first request, or the rest of one."""
+        if self._unanswered:
+            return self._unanswered[0].more_body
+        return not self._has_begun or (self._is_mid_request and not self._arriving)
 
     def close_if_silent(self, since: float) -> None:
         """Close the connection if no request is being answered and nothing has arrived since this time."""
-        if not self._is_answering() and self._received_at < since:
+        if not self._unanswered and self.received_at < since:
             self.transport.close()
 
     def check_pace(self, seconds: float, limit: float) -> None:
@@ -147,86 +242,76 @@ class _Connection(HttpToolsProtocol):
             self._seconds_behind = max(0.0, self._seconds_behind + seconds - moved / _MIN_BYTES_PER_SECOND)
             if self._seconds_behind <= limit:
                 return
-            if unread or self.scope is None:  # A reply to no request would be taken for that to the next.
+            if unread or not self._has_begun:  # A reply to no request would be taken for that to the next.
                 self.transport.abort()
             else:
                 self._refuse(408, "The request came too slowly.")
-        elif not self._is_answering():
+        elif not self._unanswered:
             self._seconds_idle += seconds
             if self._seconds_idle > _IDLE_SECONDS:
                 self.transport.close()
 
 
-class Server(uvicorn.Server):
-    """Uvicorn's server with our connections, and with a drain that loses no request."""
+class Server:
+    """Serves an ASGI application on a listening socket, with a drain that loses no request."""
 
-    def __init__(self, app: Any, settings: Settings) -> None:
-        tls = settings.http_tls
-        config = uvicorn.Config(
-            app,
-            http=_Connection,
-            interface="asgi3",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=BACKLOG,
-            ssl_context_factory=(lambda *_: access.ssl_context(tls)) if tls else None,
+    def __init__(self, application: Any, settings: Settings, listener: socket.socket) -> None:
+        self.application, self._listener, self._patience = application, listener, settings.client_timeout
+        self._tls = access.ssl_context(settings.http_tls) if settings.http_tls else None
+        self.scheme = "https" if self._tls else "http"
+        self.connections: set[_Connection] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def _connect(self) -> _Connection:
+        return _Connection(self)
+
+    async def start(self) -> None:
+        self._accepting = await self._loop.create_server(
+            self._connect, sock=self._listener, ssl=self._tls, backlog=BACKLOG
         )
-        super().__init__(config)
-        self._client_timeout = settings.client_timeout
-        self._last_check = time.monotonic()
+        self._check_paces(self._loop.time())
 
-    def capture_signals(self) -> Any:
-        return contextlib.nullcontext()
+    def _check_paces(self, last_check: float) -> None:
+        now = self._loop.time()
+        self._loop.call_later(_PACE_SECONDS, self._check_paces, now)
+        for connection in list(self.connections):
+            connection.check_pace(now - last_check, self._patience)
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:
-            now = time.monotonic()
-            for connection in self._connections():
-                connection.check_pace(now - self._last_check, self._client_timeout)
-            self._last_check = now
-        return await super().on_tick(counter)
+    def busy_connections(self, seconds: float) -> list[_Connection]:
+        """Those that have sent something so recently, and can be closed after any reply without a loss."""
+        since = self._loop.time() - seconds
+        return [
+            each for each in list(self.connections) if each.received_at > since and not each.has_pipelined
+        ]
 
-    def _connections(self) -> list[_Connection]:
-        return cast("list[_Connection]", list(self.server_state.connections))
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+    async def stop(self) -> None:
         """Stop listening, and end each connection with a reply that says `Connection: close`.
 
-        Uvicorn closes a connection that is between two requests, while the next may be on its way.
+        A connection that is between two requests is not closed at once, since the next may be on its way.
         """
-        loop, state = asyncio.get_running_loop(), self.server_state
-        connect = functools.partial(_Connection, self.config, state, self.lifespan.state)
-        state.lame_duck = True
+        loop = self._loop
         late = [
-            loop.create_task(loop.connect_accepted_socket(connect, accepted, ssl=self.config.ssl))
-            for accepted in self._stop_listening(sockets or [])
+            loop.create_task(loop.connect_accepted_socket(self._connect, accepted, ssl=self._tls))
+            for accepted in self._stop_listening()
         ]
         started = loop.time()
         # A client that is told to close connects again at once. By then no other worker may be listening.
-        await asyncio.sleep(0.2)
-        for connection in self._connections():
-            connection.retire(within=0)
-        while state.connections or not all(task.done() for task in late):
-            if (since := loop.time() - _LAST_REQUEST_SECONDS) > started:
-                for connection in self._connections():
+        await asyncio.sleep(0.2 if self.connections or late else 0.02)
+        while self.connections or not all(task.done() for task in late):
+            since = loop.time() - _LAST_REQUEST_SECONDS
+            for connection in list(self.connections):
+                connection.is_retiring = True
+                if since > started:
                     connection.close_if_silent(since)
             await asyncio.sleep(0.02)
 
-    def _stop_listening(self, sockets: list[socket.socket]) -> list[socket.socket]:
-        """Close the listening sockets. Returns the connections in their backlog, which would be reset."""
-        listeners, accepted = [each.dup() for each in sockets], []
-        for server in self.servers:
-            server.close()
-        for each in sockets:
-            each.close()
-        for listener in listeners:
-            listener.setblocking(False)
-            with listener, contextlib.suppress(OSError):
-                while True:
-                    accepted.append(listener.accept()[0])
+    def _stop_listening(self) -> list[socket.socket]:
+        """Close the listening socket. Returns the connections in its backlog, which would be reset."""
+        listener, accepted = self._listener.dup(), []
+        self._accepting.close()
+        self._listener.close()
+        listener.setblocking(False)
+        with listener, contextlib.suppress(OSError):
+            while True:
+                accepted.append(listener.accept()[0])
         return accepted

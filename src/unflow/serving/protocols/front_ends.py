@@ -15,7 +15,7 @@ from unflow.serving.ports import Ports, listen
 from unflow.serving.protocols import connections, eas, observed, rest, web
 from unflow.serving.versions.catalog import Catalog
 
-_CLOSE: web.Headers = ((b"connection", b"close"),)
+_CLOSE: web.Headers = (connections.CLOSE,)
 _PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
 
 
@@ -39,7 +39,7 @@ def application(core: Core) -> Any:
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
         except asyncio.CancelledError:
-            pass  # The client has left. Uvicorn would log this as a fault.
+            pass  # The client has left. Ray Serve would log this as a fault.
         finally:
             core.free_bytes += request.held
 
@@ -79,16 +79,16 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
         grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
         await grpc.start()
     if ports.http:
-        http = connections.Server(application(core), settings)
+        http = connections.Server(application(core), settings, ports.http)
         listen(ports.http, connections.BACKLOG)
-        endings.append(asyncio.create_task(http.serve([ports.http])))
+        await http.start()
     on_open()
     await stop.wait()
     if settings.workers == 1:
         log.info("stopping")
     core.draining = True
     if http:
-        http.should_exit = True
+        endings.append(http.stop())
     if grpc:
         endings.append(grpc.stop(settings.drain_timeout))
     with contextlib.suppress(TimeoutError):
