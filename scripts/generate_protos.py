@@ -16,6 +16,7 @@ SETS = {
     "core": ["eas", "examples", "saved_models"],
     "serving": ["serving_api"],
     "request_views": ["request_views"],
+    "open_inference": ["open_inference"],
     "onnx": ["onnx"],
     "run_metadata": ["run_metadata"],
     "forests": ["forests"],

@@ -13,7 +13,7 @@ from unflow.serving.servable import Source
 from unflow.serving.settings import Settings
 from unflow.serving.versions.catalog import Catalog
 from unflow.wire import proto_tensors
-from unflow.wire.proto_tensors import PackedInputs
+from unflow.wire.packed import PackedInputs
 
 INPUTS = {
     "words": np.array([[b"", b"\xff\0", b"a"], [b"b" * 127, b"c" * 128, b"d" * 20_000]], object),

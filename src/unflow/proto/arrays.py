@@ -146,7 +146,7 @@ def to_array(message: Tensor, *, max_filled_bytes: int = MAX_FILLED_BYTES) -> Ar
     """
     if isinstance(message, pb.ArrayProto):
         codec = _codec(True, message.dtype)
-        shape = _few(message.array_shape.dim)
+        shape = few_axes(message.array_shape.dim)
         count = count_elements(shape)
         values = codec.read(message)
         if len(values) != count:
@@ -156,7 +156,7 @@ def to_array(message: Tensor, *, max_filled_bytes: int = MAX_FILLED_BYTES) -> Ar
         declared = message.tensor_shape
         if declared.unknown_rank:
             raise Error("the tensor's shape is unknown")
-        shape = [dim.size for dim in _few(declared.dim)]
+        shape = [dim.size for dim in few_axes(declared.dim)]
         count = count_elements(shape)
         content = message.tensor_content
         values = _from_content(content, codec, shape) if content and count else codec.read(message)
@@ -179,8 +179,8 @@ def count_elements(shape: Sequence[int]) -> int:
     return math.prod(shape)
 
 
-def _few(axes: Any) -> list[Any]:
-    """Counted before they are copied: two bytes of a message make an axis."""
+def few_axes(axes: Any) -> list[Any]:
+    """A repeated field of axes as a list. They are counted first, as two bytes can make an axis."""
     if len(axes) > _MAX_RANK:
         raise _too_many_axes(axes)
     return axes[:]

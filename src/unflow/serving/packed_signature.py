@@ -12,7 +12,9 @@ import numpy as np
 from unflow import proto
 from unflow.dtypes import Tensors
 from unflow.signatures import Signature
-from unflow.wire.proto_tensors import PackedInputs, prepare_packing
+from unflow.wire import proto_tensors
+from unflow.wire.open_inference import strings
+from unflow.wire.packed import PackedInputs
 
 if TYPE_CHECKING:
     from unflow.model import Model
@@ -41,7 +43,8 @@ class PackedSignature:
             model.loaded.entry(f"signature {signature.name!r}", signature.inputs, signature.outputs)
         )
         self._entry.compile()
-        prepare_packing()
+        proto_tensors.prepare_packing()
+        strings.prepare()
 
     def blank(self, zeros: Tensors) -> PackedInputs:
         """The packed form of inputs that are zeros and empty strings."""

@@ -51,8 +51,7 @@ def _predict(
         signature = Signature("", inputs, {name: TensorSpec(name, 0, None) for name in chosen or ()})
     elif chosen and signature.outputs.keys() == set(chosen):
         chosen = None  # Each choice of outputs is compiled for, and this one has been already.
-    packed, limit = servable.packed, servable.settings.max_request_bytes
-    pack = packed.strings if packed and packed.signature is signature and not chosen else ()
+    pack, limit = servable.packed_strings(signature, chosen), servable.settings.max_request_bytes
     arrays = proto_tensors.read(entries, signature.inputs, kind, limit, pack)
     reply = functools.partial(proto_tensors.write, signature.outputs, kind, typed_fields, rest)
     return Call(signature.name, arrays, chosen, reply)

@@ -19,7 +19,7 @@ from unflow.serving.logs import log
 from unflow.serving.packed_signature import PackedSignature, is_worthwhile
 from unflow.serving.settings import Sampling, Settings
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
-from unflow.wire.proto_tensors import PackedInputs
+from unflow.wire.packed import PackedInputs
 
 if TYPE_CHECKING:
     from unflow.model import Model
@@ -102,6 +102,11 @@ class Servable:
     def signature_if_any(self, name: str, code: str = "INVALID_ARGUMENT") -> Signature | None:
         """As `signature`, or None where a request must name the tensors of a graph."""
         return self.signature(name, code) if self.signatures else self._function(name)
+
+    def packed_strings(self, signature: Signature, outputs: Sequence[str] | None) -> Sequence[str]:
+        """The string inputs that a call may bring as `PackedInputs`."""
+        packed = self.packed
+        return packed.strings if packed and packed.signature is signature and not outputs else ()
 
     def run(
         self,

@@ -110,6 +110,7 @@ def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -
     if ports.http:
         url = f"http{'s' if settings.http_tls else ''}://{address(local, ports.http.getsockname()[1])}"
         lines += [f"  EAS   {url}/api/predict/{name}", f"  REST  {url}/v1/models/{name}"]
+        lines.append(f"  OIP   {url}/v2/models/{name}")
         sample = {"inputs": settings.sample} if settings.sample else host.sample(names[0]) if names else None
         request = [f"{url}/api/predict/{name}"] if names else [f"{url}/v1/models"]
         if sample:

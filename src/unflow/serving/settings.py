@@ -76,6 +76,8 @@ class Settings:
     """All of a server's settings. Times are in seconds. A port of None is closed, and 0 is any free one."""
 
     models: tuple[ModelConfig, ...] = ()
+    default_model: str | None = None
+    """The model that /invocations calls if there are several, and a request names none."""
     config_file: str | None = None
     config_poll: float = 0
     version_poll: float = 1

@@ -49,6 +49,12 @@ def read(request: dict[str, Any], signature: Signature) -> tuple[Tensors, Callab
     return inputs, _as_rows if by_rows else _as_columns
 
 
+def row_writer(signature: Signature) -> Callable[[Tensors], bytes]:
+    """The function that writes a reply by rows, if JSON can hold the signature's outputs."""
+    _dtypes(signature)
+    return _as_rows
+
+
 @functools.lru_cache(maxsize=256)
 def _dtypes(signature: Signature) -> list[tuple[str, DType]]:
     """The dtype of each input. Raises an error if JSON cannot call the signature."""

@@ -11,7 +11,6 @@ import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from unflow.proto import wire
 from unflow.proto.arrays import serialized_head
 from unflow.proto.request_views import NamedTensor
 from unflow.signatures import TensorSpec
+from unflow.wire.packed import PackedInputs, Pieces, padded_buffer
 
 # A packed field of these holds their bytes as they lie in memory.
 _RAW_FIELDS = {dtypes.float32: "float_val", dtypes.float64: "double_val"}
@@ -37,12 +37,6 @@ _OUTPUTS, _KEY, _VALUE = 1, 1, 2
 _SHAPE_SIZE, _HEAD_BESIDE_SHAPE = 3, 5
 _MAX_RANK = 8
 _MIN_PACKED_BYTES_AN_INPUT = 256
-
-
-class PackedInputs(dict[str, Array]):
-    """Inputs whose strings are not Python objects, but int64 spans of `buffer`, which has one row."""
-
-    buffer: Array
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,7 +73,7 @@ def read(
     for name, data in tensors.items():
         spec = specs.get(name)
         if spec is None:
-            raise InputError(f"unknown input {name!r}; the inputs are {', '.join(map(repr, sorted(specs)))}")
+            raise unknown_input(name, specs)
         if spec.components:
             raise not_dense("input", name, spec)
         array, size = None, len(data)
@@ -140,15 +134,13 @@ def _take_packed(tensors: dict[str, bytes], names: Collection[str], kind: Any) -
     if min(sizes) <= _SHAPE_SIZE or total > LARGEST_BUFFER // 2:
         return None
     heads = _string_heads(kind, tuple([data[: data[_SHAPE_SIZE] + _HEAD_BESIDE_SHAPE] for data in parts]))
-    if heads is None or 2 * heads.count > total:
+    if heads is None or 2 * heads.pieces.total > total:
         return None
-    # A plan is looked up by its inputs' shapes, so the buffer takes only a few sizes.
-    buffer = np.frombuffer(b"".join([*parts, bytes((1 << total.bit_length()) - total)]), np.uint8)
-    spans = np.empty(heads.count, np.int64)
-    if not _find_strings(buffer, np.fromiter(sizes, np.int64), heads.starts, heads.counts, heads.tag, spans):
+    buffer, pieces = padded_buffer(parts, total), heads.pieces
+    spans = np.empty(pieces.total, np.int64)
+    if not _find_strings(buffer, np.fromiter(sizes, np.int64), heads.starts, pieces.counts, heads.tag, spans):
         return None
-    inputs = PackedInputs(zip(names, heads.split(spans)))
-    inputs.buffer = buffer[None]
+    inputs = PackedInputs.of(names, pieces.split(spans), buffer)
     for name in names:
         del tensors[name]
     return inputs
@@ -163,18 +155,8 @@ class _StringHeads:
     """The heads of several string tensors, as the arrays that `_find_strings` takes."""
 
     def __init__(self, heads: list[_Head], tag: int) -> None:
-        counts, shapes = [head.count for head in heads], [head.shape for head in heads]
-        self.starts, self.counts = np.array([head.size - 1 for head in heads]), np.array(counts)
-        self.count, self.tag = sum(counts), tag
-        self._shapes, self._ends = shapes, list(accumulate(counts))
-        self._stacked = (len(shapes), *shapes[0]) if shapes[0] and len(set(shapes)) == 1 else None
-
-    def split(self, spans: Array) -> Any:
-        """The spans of each tensor, in its shape."""
-        if self._stacked:
-            return spans.reshape(self._stacked)
-        pieces = zip([0, *self._ends], self._ends, self._shapes)
-        return [spans[start:end].reshape(shape) for start, end, shape in pieces]
+        self.starts, self.tag = np.array([head.size - 1 for head in heads]), tag
+        self.pieces = Pieces([head.shape for head in heads])
 
 
 @functools.lru_cache(maxsize=256)
@@ -240,6 +222,10 @@ def _read_any(name: str, data: bytes, spec: TensorSpec, kind: Any, limit: int) -
 
 def type_name(datatype: int) -> str:
     return proto.DataType.Name(datatype) if datatype in proto.DataType.values() else f"type {datatype}"
+
+
+def unknown_input(name: str, specs: Mapping[str, TensorSpec]) -> Error:
+    return InputError(f"unknown input {name!r}; the inputs are {', '.join(map(repr, sorted(specs)))}")
 
 
 def not_dense(role: str, name: str, spec: TensorSpec) -> Error:

@@ -26,16 +26,16 @@ _OPAQUE = -1
 
 def check_json(text: bytes) -> None:
     if len(text) > HARMLESS_BYTES:
-        _check(_count_json(np.frombuffer(text, np.uint8)))
+        check_count(_count_json(np.frombuffer(text, np.uint8)))
 
 
 def check_message(data: bytes, kind: Any) -> None:
     """Refuse a message with too many values. `kind` is the descriptor that it will be parsed by."""
     if len(data) > HARMLESS_BYTES:
-        _check(_count_fields(np.frombuffer(data, np.uint8), _nesting(kind)))
+        check_count(_count_fields(np.frombuffer(data, np.uint8), _nesting(kind)))
 
 
-def _check(count: int) -> None:
+def check_count(count: int) -> None:
     if count > MOST_VALUES:
         raise InputError(f"the request has {count:,} separate values; the limit is {MOST_VALUES:,}")
 

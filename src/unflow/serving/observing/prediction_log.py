@@ -30,7 +30,7 @@ from unflow.serving.settings import MIB, Sampling, Settings
 from unflow.signatures import TensorSpec
 from unflow.wire import proto_examples, proto_tensors
 from unflow.wire.examples import Classes
-from unflow.wire.proto_tensors import PackedInputs
+from unflow.wire.packed import PackedInputs
 
 T = TypeVar("T")
 

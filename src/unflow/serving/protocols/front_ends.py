@@ -12,7 +12,8 @@ from unflow.errors import Error
 from unflow.serving.core import Control, Core
 from unflow.serving.logs import log
 from unflow.serving.ports import Ports, listen
-from unflow.serving.protocols import connections, eas, observed, rest, web
+from unflow.serving.protocols import connections, eas, observed, rest, sagemaker, web
+from unflow.serving.protocols.open_inference import http_routes as open_inference
 from unflow.serving.versions.catalog import Catalog
 
 _CLOSE: web.Headers = (connections.CLOSE,)
@@ -29,6 +30,10 @@ def application(core: Core) -> Any:
                 status, headers, body = await eas.handle(core, request)
             elif path.startswith(rest.PREFIXES):
                 status, headers, body = await rest.handle(core, request)
+            elif path.startswith("/v2/") or path == "/v2":
+                status, headers, body = await open_inference.handle(core, request)
+            elif path == "/invocations":
+                status, headers, body = await sagemaker.invoke(core, request)
             else:
                 status, headers, body = await _other(core, request)
             headers += ((b"content-length", b"%d" % len(body)),)
@@ -48,18 +53,22 @@ def application(core: Core) -> Any:
 
 async def _other(core: Core, request: web.Request) -> web.Reply:
     path = request.scope["path"]
-    if path == core.settings.metrics_path:
+    if core.settings.metrics_path and path in (core.settings.metrics_path, "/metrics"):
         try:
             request.check_token()
             text = await asyncio.to_thread(core.metrics_page)
         except Error as error:
-            return rest.STATUS.get(error.code, 500), web.TEXT, f"{error}\n".encode()
+            return web.STATUS.get(error.code, 500), web.TEXT, f"{error}\n".encode()
         return 200, _PROMETHEUS, text.encode(errors="replace")
-    if path == "/readyz" and (core.draining or not core.catalog.ready):
+    if path in ("/readyz", "/ping") and (core.draining or not core.catalog.ready):
         return 503, web.TEXT, b"stopping\n" if core.draining else b"a model has no version yet\n"
-    if path in ("/healthz", "/readyz"):
+    if path in ("/healthz", "/readyz", "/ping"):
         return 200, web.TEXT, b"ok\n"
-    return 404, web.TEXT, b"The paths are /api/predict/NAME, /v1/models, /healthz and /readyz.\n"
+    return (
+        404,
+        web.TEXT,
+        b"The paths are /api/predict/NAME, /v1/models, /v2, /invocations, /healthz and /readyz.\n",
+    )
 
 
 def run(catalog: Catalog, control: Control, ports: Ports, on_open: Callable[[], None]) -> None:

@@ -1,8 +1,9 @@
-"""TensorFlow Serving's gRPC services, with health and reflection."""
+"""TensorFlow Serving's gRPC services and the Open Inference Protocol's, with health and reflection."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -18,16 +19,19 @@ from unflow.serving import calls, config_files, ports, proto_calls
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
 from unflow.serving.protocols import access, grpc_services, observed, reports
+from unflow.serving.protocols.open_inference import grpc_methods as open_inference
+from unflow.serving.protocols.open_inference import streams
 from unflow.serving.servable import Servable
 from unflow.wire import request_limits
 
-_SERVICES = (pb.PredictionService, pb.ModelService)
+_SERVICES = (pb.PredictionService, pb.ModelService, open_inference.SERVICE)
 _MAX_ERROR_BYTES = 1024
 _VIEWS = {
     "Predict": ServingRequest,
     "Classify": ExamplesRequest,
     "Regress": ExamplesRequest,
     "MultiInference": TasksRequest,
+    **open_inference.VIEWS,
 }
 
 
@@ -38,11 +42,8 @@ def _choice(spec: pb.ModelSpec) -> int | str | None:
     return None if kind is None else spec.version.value if kind == "version" else spec.version_label
 
 
-class _Methods:
+class _Methods(open_inference.Methods):
     """The gRPC methods. Each takes a request and its deadline, and returns the serialized reply."""
-
-    def __init__(self, core: Core) -> None:
-        self._core = core
 
     def _find(self, spec: pb.ModelSpec) -> Servable:
         return self._core.catalog.find(spec.name, _choice(spec))
@@ -117,6 +118,17 @@ async def _receive(context: Any, seconds: float) -> bytes:
     return data
 
 
+def _name_reader(method: MethodDescriptor) -> Callable[[Any], str]:
+    """The function that finds the model's name in a method's request."""
+    if method.name == "MultiInference":
+        return lambda request: request.tasks[0].model_spec.name if request.tasks else ""
+    fields = method.input_type.fields_by_name
+    path = next(
+        (each for each in ("model_spec.name", "model_name", "name") if each.split(".")[0] in fields), ""
+    )
+    return attrgetter(path) if path else lambda _: ""
+
+
 def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], Awaitable[bytes]]) -> Any:
     """The gRPC handler of one method.
 
@@ -126,14 +138,15 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
     api, settings = method.name, core.settings
     kind: Any = _VIEWS.get(api) or message_factory.GetMessageClass(method.input_type)
     # Tensors are parsed later, and examples never.
-    parsed = method.input_type if kind is ServingRequest else kind.DESCRIPTOR
+    parsed = method.input_type if api in ("Predict", "ModelInfer") else kind.DESCRIPTOR
     reloads = api == "HandleReloadConfigRequest"
+    token, name_in = None if api in open_inference.PROBES else settings.token, _name_reader(method)
     patience = max(settings.grpc_timeout, settings.client_timeout)
 
     async def handle(_: Any, context: Any) -> bytes:
         started, name, data = monotonic(), "", b""
         try:
-            _check_token(settings.token, context)
+            _check_token(token, context)
             if reloads:
                 access.check_reload(settings)
             data = await _receive(context, patience)
@@ -144,10 +157,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
                 request = kind.FromString(data)
             except DecodeError:
                 raise InputError(f"the message is not a {method.input_type.name}") from None
-            if api == "MultiInference":
-                name = request.tasks[0].model_spec.name if request.tasks else ""
-            elif not reloads:
-                name = request.model_spec.name
+            name = name_in(request)
             remaining = context.time_remaining()
             seconds = settings.grpc_timeout if remaining is None else min(remaining, settings.grpc_timeout)
             reply = await run(request, monotonic() + seconds)
@@ -159,7 +169,7 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
             code, message = (error := as_error(exception)).code, str(error)
             del error
         else:
-            core.count(name, api, "GRPC", started)
+            core.count(name if name in core.catalog else "", api, "GRPC", started)
             return reply
         finally:
             core.free_bytes += len(data)
@@ -188,9 +198,13 @@ class Server:
             **dict(settings.grpc_options),
         }
         self._server = server = grpc.aio.server(options=list(options.items()))
+        self._streams = streams.Streams(core, partial(_check_token, settings.token))
         for service in _SERVICES:
             handlers = {
-                each.name: _handler(core, each, getattr(methods, each.name)) for each in service.methods
+                each.name: self._streams.handler()
+                if each.name == streams.METHOD
+                else _handler(core, each, getattr(methods, each.name))
+                for each in service.methods
             }
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.full_name, handlers)]
@@ -216,4 +230,5 @@ class Server:
 
     async def stop(self, seconds: float) -> None:
         self._health.stop()
+        self._streams.stop()
         await self._server.stop(seconds)

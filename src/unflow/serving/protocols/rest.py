@@ -7,11 +7,10 @@ from time import monotonic
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-import cramjam
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from unflow.errors import Error, InputError
+from unflow.errors import InputError
 from unflow.serving.calls import Call
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
@@ -21,31 +20,11 @@ from unflow.serving.versions.catalog import Catalog
 
 PREFIXES = ("/v1/", "/V1/")
 
-STATUS = {
-    "INVALID_ARGUMENT": 400,
-    "FAILED_PRECONDITION": 400,
-    "OUT_OF_RANGE": 400,
-    "UNAUTHENTICATED": 401,
-    "PERMISSION_DENIED": 403,
-    "NOT_FOUND": 404,
-    "ALREADY_EXISTS": 409,
-    "ABORTED": 409,
-    "RESOURCE_EXHAUSTED": 429,
-    "CANCELLED": 499,
-    "UNIMPLEMENTED": 501,
-    "UNAVAILABLE": 503,
-    "DEADLINE_EXCEEDED": 504,
-}
 _ROUTE = re.compile(
     rb"/v1/models(?:/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?"
     rb"(?::(predict|classify|regress)|/(metadata))?)?/?",
     re.IGNORECASE,
 )
-_METHODS = {
-    "predict": ("Predict", json_calls.predict),
-    "classify": ("Classify", json_calls.classify),
-    "regress": ("Regress", json_calls.regress),
-}
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,54 +40,30 @@ def _route(method: str, path: bytes) -> tuple[str, str, int | str | None]:
 
 async def handle(core: Core, request: web.Request) -> web.Reply:
     started, scope, settings, catalog = monotonic(), request.scope, core.settings, core.catalog
-    headers = _cors_headers(bool(settings.token)) if settings.cors else web.JSON
     if scope["method"] == "OPTIONS":
-        return 200 if re.search(b"https?://", request.header(b"origin")) else 400, headers, b""
+        return request.preflight()
     api = name = ""
     try:
         if settings.token:
             request.check_token()
         api, name, choice = _route(scope["method"], scope["raw_path"])
-        if api in _METHODS:
-            title, method = _METHODS[api]
+        if api in json_calls.METHODS:
+            title, method = json_calls.METHODS[api]
             body = await request.read(name, choice)
             servable = catalog.find(name, choice)
 
             def decode() -> Call[bytes]:
-                packed = b"gzip" in request.header(b"content-encoding").lower()
-                return method(servable, _gunzip(body, settings.max_request_bytes) if packed else body)
+                return method(servable, request.unpacked(body))
 
             answer = await core.infer(servable, title, decode, monotonic() + settings.http_timeout)
         else:
             answer = _report(catalog, api, name, choice)
     except Exception as exception:
-        code, status, answer = _failure(as_error(exception))
+        code, reply = web.json_failure(as_error(exception))
         core.count(name, api, "REST", started, code)
-        return status, headers, answer
+        return request.with_cors(reply)
     core.count(name, api, "REST", started)
-    return 200, headers, answer
-
-
-def _failure(error: Error) -> tuple[str, int, bytes]:
-    status = 413 if isinstance(error, web.TooLarge) else STATUS.get(error.code, 500)
-    return error.code, status, json.dumps({"error": reports.printable(str(error))}).encode() + b"\n"
-
-
-@functools.cache
-def _cors_headers(with_token: bool) -> web.Headers:
-    return (
-        *web.JSON,
-        (b"access-control-allow-origin", b"*"),
-        (b"access-control-allow-methods", b"POST, GET"),
-        (b"access-control-allow-headers", b"Content-Type, Authorization" if with_token else b"Content-Type"),
-    )
-
-
-def _gunzip(body: bytes, limit: int) -> bytes:
-    try:
-        return web.unpack(cramjam.gzip.decompress, body, limit)
-    except cramjam.DecompressionError as error:
-        raise Error(f"the body is not the gzip that Content-Encoding says: {error}") from None
+    return request.with_cors((200, web.JSON, answer))
 
 
 def _report(catalog: Catalog, api: str, name: str, choice: int | str | None) -> bytes:

@@ -142,6 +142,10 @@ class Catalog:
     def announce(self, statuses: Statuses, ready: bool) -> None:
         self.statuses, self.ready = statuses, ready
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._routes)
+
     def __contains__(self, name: str) -> bool:
         return name in self._routes
 
