@@ -22,7 +22,8 @@ from unflow.serving import calls, proto_calls
 from unflow.serving.protocols import eas, json_calls
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import Settings
-from unflow.wire import json_numbers, json_tensors, request_limits
+from unflow.wire import json_numbers, json_tensors, proto_tensors, request_limits
+from unflow.wire.scanned_requests import Reader
 
 interpret_kernels()
 request_limits.HARMLESS_BYTES = 0  # So that its kernels see these small bodies.
@@ -33,6 +34,7 @@ _SERVABLE = Servable(
     unflow.load(write_echo_model(SCRATCH), threads=1),
     Settings(max_request_bytes=_LIMIT),
 )
+_READERS = {name: Reader(each.inputs) for name, each in _SERVABLE.signatures.items() if name != "classify"}
 _TOKEN = rb'"[^"]*"|[-+.\w]+|\[[^\[\]]*\]|\{[^{}]*\}'
 _VALUES = [
     *(b"%d" % number for number in INTEGERS),
@@ -44,12 +46,38 @@ _VALUES = [
 ]
 
 
+def _scanned(request: Any, kind: Any) -> None:
+    """What the one-pass reader accepts is what the usual way reads."""
+
+    def read() -> Any:
+        return proto_tensors.read(request.inputs, specs, kind, _LIMIT)
+
+    for name, reader in _READERS.items():
+        specs, scanned = (
+            _SERVABLE.signatures[name].inputs,
+            reader.scan(request.SerializeToString(), kind, read),
+        )
+        if scanned is None or (values := reader.fill([scanned])) is None:
+            continue
+        try:
+            wanted = read()
+        except unflow.Error as error:
+            raise AssertionError("only the one-pass reader accepts this") from error
+        for key, got in zip(specs, values):
+            if wanted[key].dtype.hasobject:
+                texts = [values[-1][0, x >> 32 :][: x & 0xFFFFFFFF].tobytes() for x in got.flat]
+                got = np.array(texts, object).reshape(got.shape)
+            np.testing.assert_array_equal(got, wanted[key], strict=True)
+
+
 def _eas(body: bytes) -> None:
+    _scanned(eas.parse(body, _LIMIT), proto.ArrayProto)
     reply = proto_calls.eas_predict(_SERVABLE, eas.parse(body, _LIMIT)).run(_SERVABLE, "Predict")
     _check_echo(proto.PredictRequest, body, proto.PredictResponse.FromString(reply))
 
 
 def _grpc(body: bytes) -> None:
+    _scanned(_parsed(ServingRequest, body), proto.TensorProto)
     reply = proto_calls.predict(_SERVABLE, _parsed(ServingRequest, body)).run(_SERVABLE, "Predict")
     _check_echo(pb.PredictRequest, body, pb.PredictResponse.FromString(reply))
 

@@ -51,7 +51,7 @@ def expecting(server, batches, rows):
     assert [server.metric(name) - earlier for name, earlier in zip(names, before)] == [batches, rows]
 
 
-def test_batching_is_off_unless_asked_for(server):
+def test_without_batching_rows_that_affect_one_another_run_alone(server):
     assert together(look_up(server, "toolbox", "look_up"), [[0]] * 8) == [{"y": [10], "rows_in_run": [1]}] * 8
 
 

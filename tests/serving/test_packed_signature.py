@@ -12,8 +12,7 @@ from unflow.serving import proto_calls
 from unflow.serving.servable import Source
 from unflow.serving.settings import Settings
 from unflow.serving.versions.catalog import Catalog
-from unflow.wire import proto_tensors
-from unflow.wire.packed import PackedInputs
+from unflow.wire.scanned_requests import ScannedRequest
 
 INPUTS = {
     "words": np.array([[b"", b"\xff\0", b"a"], [b"b" * 127, b"c" * 128, b"d" * 20_000]], object),
@@ -58,8 +57,10 @@ def outcome(servable, protocol, data):
 class TestBothProtocols:
     def test_strings_of_any_length_and_content_arrive(self, servables, protocol):
         call = decoded(servables[0], protocol, serialized(protocol, INPUTS))
-        assert type(call.inputs) is PackedInputs
-        assert {name: y.tolist() for name, y in servables[0].packed.predict(call.inputs).items()} == ANSWER
+        assert type(call.inputs) is ScannedRequest
+        assert {
+            name: y.tolist() for name, y in servables[0].packed.predict_scanned(call.inputs).items()
+        } == ANSWER
 
     def test_an_output_filter_is_honoured(self, servables, protocol):
         data = serialized(protocol, INPUTS, outputs=["number"])
@@ -74,8 +75,7 @@ class TestBothProtocols:
         with pytest.raises(Error, match=words):
             decoded(servables[0], protocol, serialized(protocol, inputs)).run(servables[0], "Predict")
 
-    def test_damaged_requests_have_the_same_outcome(self, servables, protocol, monkeypatch):
-        monkeypatch.setattr(proto_tensors, "_MIN_PACKED_BYTES_AN_INPUT", 0)
+    def test_damaged_requests_have_the_same_outcome(self, servables, protocol):
         rng = np.random.default_rng(0)
         whole = serialized(protocol, INPUTS | {"words": np.array([[b"", b"ab"], [b"c", b"d"]], object)})
         for place in range(len(whole)):

@@ -69,6 +69,7 @@ def add_server(parser: argparse.ArgumentParser) -> None:
         help="demand the token in this file (or set UNFLOW_TOKEN)",
     )
     add("--workers", metavar="N", type=positive, default=1, help="processes that serve (1)")
+    add("--no-join", action="store_true", help="never run waiting requests as one call")
     add("--max-queue", metavar="N", type=count, help="requests that may wait for a model (64, more if quick)")
     add("--max-request-mb", metavar="MIB", type=positive, default=256, help="the largest request (256)")
     add("--client-timeout", metavar="S", type=seconds, default=20, help="drop a client this slow (20)")
@@ -129,6 +130,7 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "host": arguments.host.strip("[]") or "127.0.0.1",
         "token": _token(arguments.token_file),
         "workers": arguments.workers,
+        "joins": not arguments.no_join,
         "max_queue": arguments.max_queue,
         "max_request_bytes": arguments.max_request_mb << 20,
         "client_timeout": arguments.client_timeout,

@@ -9,9 +9,10 @@ Each part imports only those below it. `unflow.wire` decodes and encodes what th
     observing/          the access log, traces and prediction logs, which threads of their own write
     versions/           the `lifecycle` gives each model a `watcher`, which loads versions from `storage`
                         into the `catalog`, where requests find them
-    batching            joins requests into one run
-    proto_calls, calls  a decoded request as a call of a model
+    batching            joins requests into batches, as flags configure
     scheduler           each model's queue and threads
+    joining             runs the requests that wait in a queue as one call, by default
+    proto_calls, calls  a decoded request as a call of a model
     servable            one loaded version, with its `packed_signature` for requests with many strings
     settings            what the server was told, by its flags and its `config_files`
     buckets             reads from S3, Google Cloud Storage and OSS

@@ -12,6 +12,7 @@ from unflow.errors import Error
 from unflow.serving import metrics
 from unflow.serving.batching import Batcher
 from unflow.serving.calls import Call
+from unflow.serving.joining import Inference, Joiner
 from unflow.serving.observing import exchanges
 from unflow.serving.observing.observer import Observer
 from unflow.serving.observing.prediction_log import PredictionLog
@@ -45,6 +46,7 @@ class Core:
         """The budget that is left for the bodies of requests that are being read, waiting or running."""
         self._lanes: dict[str, Lane] = {}
         self._batchers = weakref.WeakKeyDictionary[Servable, Batcher]()
+        self._joiners = weakref.WeakKeyDictionary[Servable, Joiner]()
         self.observer = (
             Observer(self.settings) if self.settings.access_log or self.settings.collector else None
         )
@@ -98,7 +100,7 @@ class Core:
         servable.requests += 1
         try:
             if servable.batching is None:
-                answer = await lane.run(lambda: decode().run(servable, api), expiry)
+                answer = await lane.run(Inference(servable, api, decode, self._joiner(servable)), expiry)
             else:
                 answer = await self._infer_batched(servable, servable.batching, lane, api, decode, expiry)
         except BaseException as exception:
@@ -111,6 +113,11 @@ class Core:
         if metrics.version_latency.add((servable.name, servable.version), (monotonic() - started) * 1e6):
             metrics.forget_versions(self._is_in_metrics)
         return answer
+
+    def _joiner(self, servable: Servable) -> Joiner | None:
+        if not servable.joins:
+            return None
+        return self._joiners.get(servable) or self._joiners.setdefault(servable, Joiner())
 
     async def _infer_batched(
         self,

@@ -4,20 +4,24 @@ Making and freeing those objects takes a third of the time of a large ranking re
 memory and compile time, so only a signature with many strings in a row gets one.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unflow import proto
 from unflow.dtypes import Tensors
+from unflow.errors import InputError
 from unflow.signatures import Signature
-from unflow.wire import proto_tensors
 from unflow.wire.open_inference import strings
 from unflow.wire.packed import PackedInputs
+from unflow.wire.scanned_requests import Reader, ScannedRequest
 
 if TYPE_CHECKING:
     from unflow.model import Model
+    from unflow.model.joining import JoinedEntry
 
 _MANY_IN_A_ROW = 8
 
@@ -43,7 +47,7 @@ class PackedSignature:
             model.loaded.entry(f"signature {signature.name!r}", signature.inputs, signature.outputs)
         )
         self._entry.compile()
-        proto_tensors.prepare_packing()
+        self.reader = Reader(signature.inputs)
         strings.prepare()
 
     def blank(self, zeros: Tensors) -> PackedInputs:
@@ -55,3 +59,25 @@ class PackedSignature:
     def predict(self, inputs: PackedInputs) -> Tensors:
         values = [*map(inputs.__getitem__, self.signature.inputs), inputs.buffer]
         return dict(zip(self.signature.outputs, self._entry(values)))
+
+    def predict_scanned(self, request: ScannedRequest) -> Tensors | None:
+        """The outputs, or None for a bad request, whose error the usual way explains better."""
+        if (values := self.reader.fill([request])) is None:
+            return None
+        try:
+            return dict(zip(self.signature.outputs, self._entry(values)))
+        except InputError:
+            return None
+
+    def predict_joined(self, requests: Sequence[ScannedRequest]) -> Tensors:
+        """The outputs for all the rows. Raises `RowsInterfere` where one request might affect another."""
+        if (values := self.reader.fill(requests)) is None:
+            raise InputError("one of the requests is damaged")
+        return dict(zip(self.signature.outputs, self._joined_entry(values)))
+
+    @functools.cached_property
+    def _joined_entry(self) -> "JoinedEntry":
+        from unflow.model.joining import JoinedEntry, parts_of
+
+        inputs, outputs = [*self.signature.inputs.values(), None], self.signature.outputs.values()
+        return JoinedEntry(self._entry, parts_of(inputs), parts_of(outputs), as_rows=False)

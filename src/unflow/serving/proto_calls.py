@@ -51,8 +51,13 @@ def _predict(
         signature = Signature("", inputs, {name: TensorSpec(name, 0, None) for name in chosen or ()})
     elif chosen and signature.outputs.keys() == set(chosen):
         chosen = None  # Each choice of outputs is compiled for, and this one has been already.
-    pack, limit = servable.packed_strings(signature, chosen), servable.settings.max_request_bytes
-    arrays = proto_tensors.read(entries, signature.inputs, kind, limit, pack)
+    packed, limit = servable.packed, servable.settings.max_request_bytes
+    read = functools.partial(proto_tensors.read, entries, signature.inputs, kind, limit)
+    arrays: Any = None
+    if packed and servable.packed_strings(signature, chosen):
+        arrays = packed.reader.scan(request.SerializeToString(), kind, read)
+    if arrays is None:
+        arrays = read()
     reply = functools.partial(proto_tensors.write, signature.outputs, kind, typed_fields, rest)
     return Call(signature.name, arrays, chosen, reply)
 

@@ -2,24 +2,28 @@
 
 Handing a job to a thread and back costs more than a small model's whole run. So one thread takes all
 the quick jobs that are waiting and hands their results back together, and more threads join only when
-jobs are slow or stuck.
+jobs are slow or stuck. A thread that finds several requests waiting tries to run them as one call.
 """
 
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from unflow import deadlines
 from unflow.errors import DeadlineError, Error
+from unflow.serving import joining
+from unflow.serving.joining import Inference, Joiner
 from unflow.serving.logs import as_error
 
 T = TypeVar("T")
+_Item: TypeAlias = tuple[asyncio.Future[Any], Any, float]
+"""A job, after its future and before its expiry."""
 
 _SLOW_JOB = 0.0005
 _TICK, _LONE_TICK = 0.005, 0.05
@@ -54,7 +58,7 @@ def too_late() -> DeadlineError:
 class Lane:
     """One model's queue and threads. Each model has its own, so a slow one does not hold up the others.
 
-    Everything but `_drain` runs on the event loop.
+    Everything but `_drain` and `_join` runs on the event loop.
     """
 
     def __init__(self, cores: int, max_threads: int, max_queue: int | None) -> None:
@@ -62,7 +66,9 @@ class Lane:
         """The number of requests that have been admitted and not yet answered."""
         self._cores, self._max_threads, self._max_queue = min(cores, max_threads), max_threads, max_queue
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[tuple[asyncio.Future[Any], Callable[[], Any], float]] = deque()
+        self._queue: deque[_Item] = deque()
+        self._gathered: dict[int, tuple[float, list[_Item]]] = {}
+        """By thread: the requests that it has taken from the queue to join them, and since when."""
         self._finished: deque[tuple[asyncio.Future[Any], Any]] = deque()
         self._expiries: dict[asyncio.Future[Any], float] = {}
         self._threads = 0
@@ -108,22 +114,82 @@ class Lane:
         queue, finished = self._queue, self._finished
         while True:
             try:
-                future, job, expiry = queue.popleft()
+                future, job, expiry = item = queue.popleft()
             except IndexError:
                 break
             if future.done():  # It expired, or its client left.
                 continue
             self._last_start = started = monotonic()
-            deadlines.expiry.set(expiry)
-            try:
-                finished.append((future, job() if started < expiry else too_late()))
-            except BaseException as exception:
-                finished.append((future, as_error(exception)))
+            if (
+                queue
+                and type(job) is Inference
+                and job.joiner
+                and self._job_seconds < joining.MOST_SECONDS / 2
+            ):
+                count = self._join(item, job.joiner, started)
+            else:
+                count = 1
+                deadlines.expiry.set(expiry)
+                try:
+                    finished.append((future, job() if started < expiry else too_late()))
+                except BaseException as exception:
+                    finished.append((future, as_error(exception)))
             seconds = monotonic() - started
-            self._job_seconds += (seconds - self._job_seconds) / 8
+            if count:
+                self._job_seconds += (seconds / count - self._job_seconds) / 8
             if seconds > _SLOW_JOB and queue:
                 self._loop.call_soon_threadsafe(self._deliver)
         self._loop.call_soon_threadsafe(self._thread_ended)
+
+    def _join(self, item: _Item, joiner: Joiner, started: float) -> int:
+        """Run a request together with those that wait behind it. Returns how many have been answered.
+
+        The others go back to the front of the queue, and will run alone. That includes all the requests of a
+        call that fails, so that only a bad one gets an error.
+        """
+        queue, finished, thread = self._queue, self._finished, threading.get_ident()
+        taken: list[_Item] = []
+        self._gathered[thread] = started, taken
+        kinds: dict[Hashable, list[_Item]] = {}
+        alone: list[_Item] = []
+        rows = count = 0
+        while True:
+            future, job, expiry = item
+            job.joiner = None
+            try:
+                kind = joiner.kind(job) if started < expiry and not future.done() else None
+            except BaseException as exception:
+                finished.append((future, as_error(exception)))
+            else:
+                (alone if kind is None else kinds.setdefault(kind, [])).append(item)
+                taken.append(item)
+                rows += job.rows
+            is_full = rows >= joining.MOST_ROWS or len(taken) >= joiner.most_requests
+            if is_full or not kinds or monotonic() - started > joining.MOST_SECONDS / 2:
+                break
+            try:
+                item = queue.popleft()
+            except IndexError:
+                break
+            if getattr(item[1], "joiner", None) is not joiner:
+                queue.appendleft(item)
+                break
+        deadlines.expiry.set(started + _STUCK)
+        for members in kinds.values():
+            parts = joiner.run([job for _, job, _ in members]) if len(members) > 1 else None
+            if parts is None:
+                alone += members
+                continue
+            count += len(members)
+            for (future, job, _), outputs in zip(members, parts):
+                try:
+                    finished.append((future, job.call.reply(outputs)))
+                except BaseException as exception:
+                    finished.append((future, as_error(exception)))
+        if self._gathered.pop(thread, None) is None:  # A tick has put back those that it saw.
+            alone = [each for each in alone if each in taken]
+        queue.extendleft(reversed(alone))
+        return count
 
     def _thread_ended(self) -> None:
         self._threads -= 1
@@ -159,6 +225,11 @@ class Lane:
             del self._expiries[future]
             if not future.done():
                 future.set_exception(too_late())
+        for thread, (since, taken) in list(self._gathered.items()):
+            # One slow request must not keep the others. They have no effects, so they may run twice.
+            if now - since > _STUCK and self._gathered.pop(thread, None) is not None:
+                while taken:
+                    self._queue.appendleft(taken.pop())
         self._ticker = None
         if self._expiries:
             self._tick_after(_TICK if self._queue or len(self._expiries) > 1 else _LONE_TICK)

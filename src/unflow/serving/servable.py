@@ -20,6 +20,7 @@ from unflow.serving.packed_signature import PackedSignature, is_worthwhile
 from unflow.serving.settings import Sampling, Settings
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.wire.packed import PackedInputs
+from unflow.wire.scanned_requests import ScannedRequest
 
 if TYPE_CHECKING:
     from unflow.model import Model
@@ -71,6 +72,8 @@ class Servable:
         self.sampling: Sampling | None = None
         """Its model's `logging_config`, which follows the config that is in effect."""
         self.packed: PackedSignature | None = None
+        self.joins = False
+        """Whether requests that are waiting may run as one call, where no batching is configured."""
         self.batching = settings.batching
         if settings.batching and settings.per_model_batching:
             own = os.path.join(source.path, "batching_params.pbtxt")
@@ -78,7 +81,7 @@ class Servable:
 
     @functools.cached_property
     def joined(self) -> "JoinedCalls":
-        """The model's calls on batches, which only batching needs."""
+        """The model's calls on the rows of several requests."""
         from unflow.serving.joined import JoinedCalls
 
         return JoinedCalls(self.model)
@@ -125,7 +128,11 @@ class Servable:
     def _predict_packed(
         self, inputs: Mapping[str, Array], signature: str, outputs: Sequence[str] | None
     ) -> Tensors:
-        if type(inputs) is PackedInputs and self.packed:
+        if type(inputs) is ScannedRequest and self.packed:
+            if (results := self.packed.predict_scanned(inputs)) is not None:
+                return results
+            inputs = inputs.decoded()
+        elif type(inputs) is PackedInputs and self.packed:
             return self.packed.predict(inputs)
         return self.model.predict(inputs, signature, outputs)
 
@@ -161,6 +168,8 @@ class Servable:
                 self.guessed_signature = likely_signature(self.model.loaded)
         if self.may_have_state:
             self.batching = None  # Two updates in one run need not add up to the two on their own.
+        else:
+            self.joins = self.settings.joins
         for name in self.signatures.keys() - failures if self.batching else ():
             with contextlib.suppress(Error):
                 self.joined.prepare(self.signatures[name])

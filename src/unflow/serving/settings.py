@@ -95,6 +95,8 @@ class Settings:
     warm_up_repeats: int = 1
     eas_warm_up_file: str | None = None
     self_check: bool = True
+    joins: bool = True
+    """Whether waiting requests run as one call, for a model without `batching`."""
     batching: Batching | None = None
     per_model_batching: bool = False
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,11 @@ from google.protobuf.message import DecodeError
 from unflow import dtypes, proto
 from unflow.dtypes import Array, DType, Tensors
 from unflow.errors import Error, InputError, UnsupportedError
-from unflow.kernels.jit import Bytes, Int64s, OutInt64s, kernel
-from unflow.kernels.strings.spans import LARGEST_BUFFER, span
+from unflow.kernels.strings.spans import LARGEST_BUFFER
 from unflow.proto import wire
 from unflow.proto.arrays import serialized_head
 from unflow.proto.request_views import NamedTensor
 from unflow.signatures import TensorSpec
-from unflow.wire.packed import PackedInputs, Pieces, padded_buffer
 
 # A packed field of these holds their bytes as they lie in memory.
 _RAW_FIELDS = {dtypes.float32: "float_val", dtypes.float64: "double_val"}
@@ -36,7 +34,6 @@ _OUTPUTS, _KEY, _VALUE = 1, 1, 2
 # A head is the dtype's tag and value, the shape's tag and size, the shape, and the tag of the values.
 _SHAPE_SIZE, _HEAD_BESIDE_SHAPE = 3, 5
 _MAX_RANK = 8
-_MIN_PACKED_BYTES_AN_INPUT = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,21 +52,13 @@ class _Head:
     raw_end: int
 
 
-def read(
-    entries: Sequence[NamedTensor],
-    specs: Mapping[str, TensorSpec],
-    kind: Any,
-    limit: int,
-    pack: Collection[str] = (),
-) -> Tensors:
+def read(entries: Sequence[NamedTensor], specs: Mapping[str, TensorSpec], kind: Any, limit: int) -> Tensors:
     """Decode a request's inputs, which are serialized messages of this `kind`.
 
-    `limit` bounds the bytes that tensors declare without sending them. `pack` names the string inputs, if
-    the caller can take `PackedInputs`. It gets them for a request that is large and has every input.
+    `limit` bounds the bytes that tensors declare without sending them.
     """
     tensors = {entry.name: entry.tensor for entry in entries[:]}
-    packed = _take_packed(tensors, pack, kind) if pack and tensors.keys() == specs.keys() else None
-    arrays: Tensors = packed or {}
+    arrays: Tensors = {}
     for name, data in tensors.items():
         spec = specs.get(name)
         if spec is None:
@@ -122,72 +111,6 @@ def _before_values(kind: Any, datatype: int, shape: tuple[int, ...], field: str,
     """A serialized tensor up to its values, which take `size` bytes."""
     number = kind.DESCRIPTOR.fields_by_name[field].number
     return serialized_head(kind is proto.ArrayProto, datatype, shape) + wire.field_header(number, size)
-
-
-def _take_packed(tensors: dict[str, bytes], names: Collection[str], kind: Any) -> PackedInputs | None:
-    """Take the named string tensors out of `tensors`, if their strings can be left in the request's bytes."""
-    if sum(map(len, tensors.values())) < _MIN_PACKED_BYTES_AN_INPUT * len(tensors):
-        return None
-    parts = list(map(tensors.__getitem__, names))
-    sizes = list(map(len, parts))
-    total = sum(sizes)
-    if min(sizes) <= _SHAPE_SIZE or total > LARGEST_BUFFER // 2:
-        return None
-    heads = _string_heads(kind, tuple([data[: data[_SHAPE_SIZE] + _HEAD_BESIDE_SHAPE] for data in parts]))
-    if heads is None or 2 * heads.pieces.total > total:
-        return None
-    buffer, pieces = padded_buffer(parts, total), heads.pieces
-    spans = np.empty(pieces.total, np.int64)
-    if not _find_strings(buffer, np.fromiter(sizes, np.int64), heads.starts, pieces.counts, heads.tag, spans):
-        return None
-    inputs = PackedInputs.of(names, pieces.split(spans), buffer)
-    for name in names:
-        del tensors[name]
-    return inputs
-
-
-def prepare_packing() -> None:
-    """Compile the kernel that packing needs, so that the first request does not wait for Numba."""
-    _find_strings.compiled  # noqa: B018
-
-
-class _StringHeads:
-    """The heads of several string tensors, as the arrays that `_find_strings` takes."""
-
-    def __init__(self, heads: list[_Head], tag: int) -> None:
-        self.starts, self.tag = np.array([head.size - 1 for head in heads]), tag
-        self.pieces = Pieces([head.shape for head in heads])
-
-
-@functools.lru_cache(maxsize=256)
-def _string_heads(kind: Any, serialized: tuple[bytes, ...]) -> _StringHeads | None:
-    heads = [head for data in serialized if (head := _head(kind, data)) and head.datatype == proto.DT_STRING]
-    return _StringHeads(heads, serialized[0][-1]) if len(heads) == len(serialized) else None
-
-
-@kernel
-def _find_strings(
-    data: Bytes, sizes: Int64s, starts: Int64s, counts: Int64s, tag: int, spans: OutInt64s
-) -> bool:
-    """Fill `spans`. Returns whether each tensor is, from its start on, exactly its count of strings."""
-    end, found = 0, 0
-    for tensor in range(len(sizes)):
-        at, end = end + starts[tensor], end + sizes[tensor]
-        for _ in range(counts[tensor]):
-            if at + 2 > end or data[at] != tag:
-                return False
-            length, shift = np.int64(data[at + 1] & 0x7F), 7
-            at += 2
-            while data[at - 1] >= 0x80:
-                if at == end or shift > 21:
-                    return False
-                length |= np.int64(data[at] & 0x7F) << shift
-                at, shift = at + 1, shift + 7
-            spans[found] = span(at, length)
-            at, found = at + length, found + 1
-        if at != end:
-            return False
-    return True
 
 
 def _parse(name: str, data: bytes, kind: Any) -> Any:

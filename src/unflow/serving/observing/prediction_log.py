@@ -31,6 +31,7 @@ from unflow.signatures import TensorSpec
 from unflow.wire import proto_examples, proto_tensors
 from unflow.wire.examples import Classes
 from unflow.wire.packed import PackedInputs
+from unflow.wire.scanned_requests import ScannedRequest
 
 T = TypeVar("T")
 
@@ -91,7 +92,12 @@ class PredictionLog:
     def _keep(
         self, sampling: Sampling, servable: Servable, api: str, call: Call[Any], outputs: Tensors
     ) -> None:
-        arrays = [*call.inputs.values(), *outputs.values()]
+        inputs: Any = call.inputs
+        is_scanned = type(inputs) is ScannedRequest  # The log's own thread will decode it.
+        arrays = [
+            *([np.frombuffer(inputs.data, np.uint8)] if is_scanned else inputs.values()),
+            *outputs.values(),
+        ]
         if not all(isinstance(array, np.ndarray) for array in arrays):
             self.spool.count("unsupported")
             return

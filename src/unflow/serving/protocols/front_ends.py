@@ -8,6 +8,7 @@ from typing import Any
 
 import uvloop
 
+from unflow._process import cpus
 from unflow.errors import Error
 from unflow.serving.core import Control, Core
 from unflow.serving.logs import log
@@ -85,8 +86,9 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
     if ports.grpc is not None or ports.grpc_socket:
         from unflow.serving.protocols import grpc_api
 
-        grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
-        await grpc.start()
+        with cpus.starting_patient_threads():
+            grpc = grpc_api.Server(core, ports.grpc, ports.grpc_socket)
+            await grpc.start()
     if ports.http:
         http = connections.Server(application(core), settings, ports.http)
         listen(ports.http, connections.BACKLOG)
