@@ -2,8 +2,9 @@
 
 A formula does not compute: it runs once, at compile time, on values whose operators emit instructions. These
 are the `Value`s of the LLVM back end, or those of `intrinsics`, which stand for Numba's. No formula branches
-or calls a library, so its loop is vectorised. Each is right to a few units in the last place.
-The polynomials are minimax fits, highest power first.
+or calls a library, so its loop is vectorised. Each is right to a few units in the last place, but the `rough`
+ones, which are for the results of narrow arithmetic, only to one part in 10,000. The polynomials are minimax
+fits, highest power first.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ _EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
 """(exp(r) - 1 - r) / r^2, for |r| up to log(2) / 2."""
 _ROUGH_POWER = (0.05500893, 0.24221096, 0.69328293, 1.0)
 """2^r, for |r| up to 1 / 2."""
+_NORMAL_LOGIT = (-7.0303e-4, 0.0740113, 1.5950158)
+"""The logit of the normal distribution function, over x, in x^2. It is fitted for a rough GELU."""
 _LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
 """2 atanh(s) / s in s^2, for |s| up to 0.172."""
 _ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
@@ -170,7 +173,12 @@ def log1p(x: Value) -> Value:
 
 @formula
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+    n, rest = _exp_parts(_clip(-x, _LEAST_EXPONENT, 89.0))
+    return 1.0 / _fma(rest + 1.0, _power_of_two(n), 1.0)  # It gives zero in place of a subnormal number.
+
+
+def rough_sigmoid(x: Value) -> Value:
+    return 1.0 / (_rough_exp(_clip(-x, _LEAST_EXPONENT, 89.0)) + 1.0)
 
 
 @formula
@@ -223,6 +231,14 @@ def gelu(x: Value) -> Value:
 
 def gelu_by_tanh(x: Value) -> Value:
     return x * 0.5 * (tanh((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1.0)
+
+
+def rough_gelu(x: Value) -> Value:
+    return x * rough_sigmoid(x * _polynomial(_NORMAL_LOGIT, _where(x * x > 49.0, 49.0, x * x)))
+
+
+def rough_gelu_by_tanh(x: Value) -> Value:
+    return x * rough_sigmoid(x * _fma(x * x, GELU_CUBIC * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
 
 
 def _arctangent(x: Value) -> Value:

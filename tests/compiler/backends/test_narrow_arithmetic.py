@@ -1,5 +1,6 @@
 """Kernels in int8 and bfloat16, held to the NumPy rules. Like `test_processors`, it needs no TensorFlow."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -158,3 +159,18 @@ def test_the_bits_do_not_depend_on_the_threads(precision):
     x, w = floats(300, 200), floats(200, 700)
     plans = [plan_for(lambda x: p.matmul(x, w), precision, x, threads=threads) for threads in (1, 4)]
     np.testing.assert_array_equal(*(plan.run(x)[0] for plan in plans))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [p.sigmoid, fused.swish, *(functools.partial(fused.gelu, approximate=how) for how in ("none", "tanh"))],
+    ids=["sigmoid", "swish", "gelu", "gelu_by_tanh"],
+)
+def test_activations_after_a_narrow_layer_keep_four_digits(precision, activation):
+    """The input is zero, so the layer gives exactly its bias."""
+    x, w, bias = np.zeros((2, 16), "f"), floats(16, 512), np.linspace(-12, 12, 512, dtype="f")
+    bias[:2] = -200, 200
+    plan = plan_for(lambda x: activation(p.affine(x, w, bias)), precision, x)
+    assert plan.narrow_layers
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(plan.run(x)[0][0], activation(bias), 2e-4, 1e-4)

@@ -7,10 +7,17 @@ from collections.abc import Callable
 from unflow.compiler.backends.llvm.ir import FLOAT, Code, Value
 from unflow.kernels import formulas
 
+Formula = Callable[[Value], Value]
 
-def _subroutine(formula: Callable[[Value], Value]) -> Callable[[Code, Value], Value]:
-    """Emits `formula` as a call, so that it is compiled once however often it is used."""
-    return lambda code, x: code.through(f"unflow.{formula.__name__}", lambda _, x: formula(x), x)
+
+def _subroutine(exact: Formula, rough: Formula | None = None) -> Callable[[Code, Value], Value]:
+    """Emits a formula as a call, so that it is compiled once however often it is used."""
+
+    def emit(code: Code, x: Value) -> Value:
+        formula = rough if rough and code.is_rough else exact
+        return code.through(f"unflow.{formula.__name__}", lambda _, x: formula(x), x)
+
+    return emit
 
 
 exp = _subroutine(formulas.exp)
@@ -19,11 +26,11 @@ log1p = _subroutine(formulas.log1p)
 expm1 = _subroutine(formulas.expm1)
 tanh = _subroutine(formulas.tanh)
 erf = _subroutine(formulas.erf)
-sigmoid = _subroutine(formulas.sigmoid)
+sigmoid = _subroutine(formulas.sigmoid, formulas.rough_sigmoid)
 softplus = _subroutine(formulas.softplus)
 elu = _subroutine(formulas.elu)
-gelu = _subroutine(formulas.gelu)
-gelu_by_tanh = _subroutine(formulas.gelu_by_tanh)
+gelu = _subroutine(formulas.gelu, formulas.rough_gelu)
+gelu_by_tanh = _subroutine(formulas.gelu_by_tanh, formulas.rough_gelu_by_tanh)
 
 
 def clipped(code: Code, x: Value, low: float, high: float) -> Value:

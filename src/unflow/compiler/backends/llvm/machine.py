@@ -282,7 +282,10 @@ class Machine(Code):
         repeats = math.prod(
             size for size, step in zip(shape[extra:], steps) if type(size) is int and not is_one(step)
         )
-        if before != after and (x.cost or (before and repeats >= _LONG_ROW)):
+        if len(before) < len(after) and steps and isinstance(steps[-1], Value) and self.scope is self.part:
+            # Only a run knows whether the last axis is stretched, so each vector would be gathered.
+            x, steps[-1] = self.stored(self.stretched(x, [*x.shape[:-1], shape[-1]])), 1
+        elif before != after and (x.cost or (before and repeats >= _LONG_ROW)):
             x = self.stored(x)  # Or it would be computed, or gathered into vectors, again and again.
         return x.moved(shape, lambda index: [at * step for at, step in zip(index[extra:], steps)])
 

@@ -53,6 +53,9 @@ class Outlined:
 class Code(Statements):
     """A function from `count` values of a type to one. A failed `require` runs one of `exits`, or gives 0."""
 
+    is_rough = False
+    """Whether what is being written follows narrow arithmetic, so that a few digits are enough."""
+
     def __init__(self, name: str, count: int, kind: str = INT64, lanes: int = 1) -> None:
         super().__init__()
         self.name, self._type = name, type_name(kind, lanes)

@@ -31,8 +31,8 @@ _TAKE_SLABS = p.regroup_p, p.affine, p.matmul, p.conv
 
 
 class _Group:
-    def __init__(self, tiles: Tiles, shape: Index, position: int) -> None:
-        self.tiles, self.shape, self.position = tiles, tuple(shape), position
+    def __init__(self, tiles: Tiles, shape: Index, position: int, is_narrow: bool = False) -> None:
+        self.tiles, self.shape, self.position, self.is_narrow = tiles, tuple(shape), position, is_narrow
         self.formulas: dict[Staged, LazyTensor] = {}
         self.current: dict[Staged, Value] = {}
         """Each member's vector, in the round of the loops that is being written."""
@@ -94,7 +94,7 @@ class TiledTranslation(Translation):
         if isinstance(results, Slabs):
             return self.define(apply, [formula if self._stays_in_slabs(value) else self.m.stored(formula)])
         if isinstance(results, Tiles):
-            joined = _Group(results, formula.shape, self.position)
+            joined = _Group(results, formula.shape, self.position, apply in self.region.narrow_layers)
         elif not joined and formula.cost and self._is_worth_a_group(value):
             joined = _Group(self._loop_over(formula.shape), formula.shape, self.position)
         if joined is None:
@@ -198,7 +198,9 @@ class TiledTranslation(Translation):
             for x, out in needed.items():
                 out[index] = group.current[x]
 
+        m.is_rough = group.is_narrow
         group.tiles.each(write)
+        m.is_rough = False
         for x in group.formulas:
             del self._groups[x]
         self.tensors |= needed
