@@ -14,6 +14,7 @@ from unflow.client import transport
 from unflow.client.transport import Transport
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
+from unflow.formats.json_strings import is_b64
 from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
 from unflow.wire import json_tensors, json_writing
 
@@ -145,7 +146,7 @@ class Rest(_Http):
         try:
             values = json_tensors.parse(reply)["outputs"]
             specs = signature.outputs
-            is_named = len(specs) > 1 if specs else type(values) is dict and not json_tensors.is_b64(values)
+            is_named = len(specs) > 1 if specs else type(values) is dict and not is_b64(values)
             if not is_named:  # A lone output comes without its name, and no metadata has a function's.
                 values = dict.fromkeys(specs or outputs or ["output_0"], values)
             return {

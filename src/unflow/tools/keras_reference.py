@@ -11,8 +11,9 @@ from unflow.formats import ModelFiles
 from unflow.formats.keras.containers import open_saved
 from unflow.formats.keras.layers import parse_model
 from unflow.formats.keras.reading import output_names
+from unflow.model.requests.reading import Request
 from unflow.tools.references import Answer, Refusal, TensorFlow, decode, encode
-from unflow.tools.requests import Call, Request
+from unflow.tools.requests import Call
 
 _TRUSTED_MODULES = re.compile(r"(builtins|keras|tf_keras|tensorflow)(\.|$)")
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unflow._process.terminal import in_seconds, table
-from unflow.tools.requests import Call, Request
+from unflow.model.requests.reading import Request
+from unflow.tools.requests import Call
 
 _TIMED_CALLS, _TIMED_CALLS_PER_SIZE = 15, 5
 _MOST_SIZES = 12

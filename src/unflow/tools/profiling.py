@@ -15,9 +15,10 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
 from unflow.ir.values import Block
+from unflow.model.requests.reading import Requests, read_requests
 from unflow.signatures import format_shape
 from unflow.tools.measuring import Kernel, measure
-from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, Requests, read_requests
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller
 
 _WARM_UP_CALLS = 2
 _SECONDS_TO_SPEND = 1

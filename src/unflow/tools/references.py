@@ -21,9 +21,10 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import ModelFiles
 from unflow.graph.nodes import Graph, parse_port
 from unflow.model.functions.catalog import FunctionSignature
+from unflow.model.requests.reading import Request
 from unflow.model.weight_sources import WeightSources
 from unflow.tools import tensorflow_worker
-from unflow.tools.requests import Call, Request
+from unflow.tools.requests import Call
 
 Answer = tuple[dict[str, Array], float | None]
 """The outputs by name, and the seconds that they took."""

@@ -1,55 +1,24 @@
 """The calls that `profile` and `verify` make: read from a file, or made up from a signature."""
 
 import contextlib
-import dataclasses
-import json
-import os
-import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
 
-import numpy as np
-from google.protobuf.message import DecodeError
-
-from unflow import proto
 from unflow._process.cpus import available_cpus
 from unflow.compiler.plan import Options
 from unflow.deadlines import deadline
 from unflow.dtypes import Array
-from unflow.errors import Error, FileError, InputError
-from unflow.formats import ModelFiles, prediction_logs, read_records
-from unflow.formats.files import StrPath, opened, read_range, size_of, unreadable
-from unflow.formats.npz import read_header
-from unflow.formats.records import CutShort, is_header
-from unflow.formats.weights import read_checkpoint
+from unflow.formats import ModelFiles
 from unflow.graph.nodes import parse_port
 from unflow.model import Model
-from unflow.model.conversion import convert, flatten
 from unflow.model.entry import Entry
-from unflow.model.guess_signature import likely_signature
+from unflow.model.requests.fitting import Fitter
+from unflow.model.requests.reading import Request
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.tools.sample_inputs import make_up
-from unflow.wire import json_tensors
 
-Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 NEEDS_REAL_INPUTS = "the model refuses made-up inputs, so give real ones with --input"
 _MADE_UP_SECONDS = 30
-_TORN = "{}, which is left out. A log ends so after a crash, or while it is being written."
-_SPACE = re.compile(r"\s*")
-
-
-@dataclass
-class Request:
-    inputs: Any
-    """Values by name, or the value of a signature's only input."""
-    signature: str = ""
-    outputs: Sequence[str] = ()
-    response: dict[str, Array] | None = None
-    """What a log says that the answer was."""
-    is_regression: bool = False
 
 
 @dataclass
@@ -82,7 +51,7 @@ class Call:
         }
 
 
-class Caller:
+class Caller(Fitter):
     """Calls a model by `signature` and for `outputs`, where a request names none."""
 
     def __init__(
@@ -90,8 +59,7 @@ class Caller:
     ) -> None:
         self.files, self.options = files, Options(threads=threads or available_cpus())
         self.model = Model(files, self.options)
-        self._name, self._outputs = signature, [outputs] if isinstance(outputs, str) else outputs
-        self._entries: dict[Any, tuple[Signature, Entry]] = {}
+        super().__init__(self.model.loaded, signature, outputs)
 
     @property
     def candidates(self) -> list[str]:
@@ -107,209 +75,4 @@ class Caller:
         return Call(signature, entry, make_up(signature, entry, batch, seed), is_made_up=True)
 
     def fit(self, request: Request) -> Call:
-        request = self._for_its_trace(request)
-        signature, entry = self._prepared(request)
-        given = self._named(request)
-        if given is None and len(signature.inputs) != 1:
-            raise InputError(f"the request must name its inputs, which are {list(signature.inputs)}")
-        given = {
-            **signature.defaults,
-            **(dict.fromkeys(signature.inputs, request.inputs) if given is None else given),
-        }
-        if given.keys() != signature.inputs.keys():
-            unknown = [f"there is no input {name!r}" for name in given if name not in signature.inputs]
-            missing = [
-                f"input {name!r} ({spec}) is missing"
-                for name, spec in signature.inputs.items()
-                if name not in given
-            ]
-            raise InputError(f"{entry.what}: {'; '.join(unknown + missing)}")
-        values = [
-            part
-            for name, spec in signature.inputs.items()
-            for part in (flatten(name, given[name], spec) if spec.components else [given[name]])
-        ]
-        return Call(
-            signature, entry, [convert(f.name, value, f.dtype) for f, value in zip(entry.feeds, values)]
-        )
-
-    def _for_its_trace(self, request: Request) -> Request:
-        """If the request is for a saved function, one for the trace that fits its inputs."""
-        loaded, name = self.model.loaded, request.signature or self._name
-        if not loaded.offers(name) or not isinstance(request.inputs, Mapping):
-            return request
-        if (function := loaded.function_behind(self._stored(name, ()).name)) is None:
-            return request
-        trace, inputs = function.choose(request.inputs)
-        name = name or "" if trace is function.typical else f"{function.name}#{trace.number}"
-        return dataclasses.replace(request, inputs=inputs, signature=name)
-
-    def _named(self, request: Request) -> Mapping[str, Any] | None:
-        if not isinstance(request.inputs, Mapping):
-            return None
-        if self.model.loaded.offers(request.signature or self._name):
-            return request.inputs
-        return {str(parse_port(name)): value for name, value in request.inputs.items()}
-
-    def _prepared(self, request: Request) -> tuple[Signature, Entry]:
-        name, outputs = request.signature or self._name, tuple(self._outputs or request.outputs)
-        is_stored = self.model.loaded.offers(name)
-        fed = () if is_stored else tuple(self._named(request) or ())
-        if (name, outputs, fed) not in self._entries:
-            signature = self._stored(name, outputs) if is_stored else self._guessed(outputs, fed)
-            what = f"signature {signature.name!r}" if signature.name else "the graph"
-            self._entries[name, outputs, fed] = (
-                signature,
-                self.model.loaded.entry(what, signature.inputs, signature.outputs, signature.targets),
-            )
-        return self._entries[name, outputs, fed]
-
-    def _stored(self, name: str | None, outputs: Sequence[str]) -> Signature:
-        signatures = self.model.signatures
-        name = name or (next(iter(signatures)) if len(signatures) == 1 else DEFAULT_SIGNATURE)
-        signature = self.model.loaded.signature(name)
-        present = signature.outputs
-        if unknown := [output for output in outputs if output not in present]:
-            raise InputError(f"signature {name!r} has no output {unknown[0]!r}: it has {list(present)}")
-        return dataclasses.replace(signature, outputs={key: present[key] for key in outputs or present})
-
-    def _guessed(self, outputs: Sequence[str], fed: Sequence[str]) -> Signature:
-        if functions := list(self.model.functions) if self._name or not outputs else []:
-            raise InputError(f"the model has no signatures: name one of its saved functions, {functions}")
-        if self._name:
-            raise InputError("the model has no signatures: name the tensors to compute as outputs")
-        return likely_signature(self.model.loaded, outputs, fed)
-
-
-def read_requests(source: Requests, note: Callable[[str], object] = warnings.warn) -> Iterator[Request]:
-    """The requests in a file, in a server's prediction log, or in dicts. `note` hears of what is left out."""
-    if not isinstance(source, str | os.PathLike):
-        yield from map(Request, [source] if isinstance(source, Mapping) else source)
-    elif not os.path.isfile(source) and (files := prediction_logs.find(os.fspath(source))):
-        yield from _read_log(files, note)
-    else:
-        yield from _read_file(Path(source), note)
-
-
-def _read_log(files: list[prediction_logs.LogFile], note: Callable[[str], object]) -> Iterator[Request]:
-    """The requests in a log's files, which a server may still be writing and deleting."""
-    logs = sorted({os.path.join(os.path.dirname(file.path), f"{file.stem}.{file.model}") for file in files})
-    if len({file.model for file in files}) > 1:
-        raise InputError(f"these are the logs of several models, so name one of {logs}")
-    if len(versions := sorted({file.version for file in files}, key=int)) > 1:
-        note(f"The log has the versions {', '.join(versions)}. For one alone, give {logs[0]}.{versions[-1]}")
-    for file in files:
-        try:
-            with open(file.path, "rb") as stream:
-                for record in read_records(stream):
-                    yield from _from_log(record)
-        except FileNotFoundError:
-            continue
-        except CutShort as error:
-            note(_TORN.format(error))
-        except DecodeError:
-            raise FileError(f"{file.path} holds something other than PredictionLog records") from None
-
-
-def _read_file(path: Path, note: Callable[[str], object]) -> Iterator[Request]:
-    size, suffix = size_of(path), path.suffix.lower()
-    head = read_range(path, 0, 64)
-    try:
-        if suffix == ".npz":
-            yield Request(dict(read_checkpoint(path)))
-        elif suffix == ".npy":
-            with opened(path) as stream:
-                read_header(stream)  # NumPy's own errors for a damaged one are of many kinds.
-            yield Request(np.load(path, allow_pickle=False))
-        elif is_header(head):
-            for record in read_records(path):
-                yield from _from_log(record)
-        elif suffix in (".json", ".jsonl", ".ndjson") or re.match(rb"(\xef\xbb\xbf)?\s*\{\s*\"", head):
-            yield from map(_from_json, _documents(read_range(path, 0, size).decode("utf-8-sig")))
-        else:
-            eas = proto.PredictRequest.FromString(read_range(path, 0, size))
-            if not eas.inputs:
-                raise DecodeError
-            yield Request(_arrays(eas.inputs), eas.signature_name, eas.output_filter[:])
-    except CutShort as error:
-        note(_TORN.format(error))
-    except FileError:
-        raise
-    except DecodeError:
-        raise unreadable(
-            path, "is not JSON, npz, npy, a log of PredictionLog records or an EAS PredictRequest"
-        ) from None
-    except (Error, ValueError, EOFError, RecursionError) as error:
-        raise unreadable(path, f"does not hold requests: {error}") from None
-
-
-def _documents(text: str) -> Iterator[Any]:
-    """One JSON object, one after another, or an array of them."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> Any:
-        if len(named := dict(pairs)) < len(pairs):
-            raise InputError(f"an object has a key twice, among {[key for key, _ in pairs]}")
-        return json_tensors.to_bytes(named) if json_tensors.is_b64(named) else named
-
-    decoder, position = json.JSONDecoder(object_pairs_hook=unique), 0
-    while (space := _SPACE.match(text, position)) and space.end() < len(text):
-        document, position = decoder.raw_decode(text, space.end())
-        yield from document if isinstance(document, list) else [document]
-
-
-def _from_json(document: Any) -> Request:
-    """The body of a REST request, or simply the inputs by name."""
-    if not isinstance(document, dict):
-        raise InputError('each must be an object: the inputs by name, or with "inputs" or "instances"')
-    if document.keys() - {"signature_name"} not in ({"inputs"}, {"instances"}):
-        return Request(document)
-    rows, name = document.get("instances"), str(document.get("signature_name", ""))
-    if not (isinstance(rows, list) and rows and isinstance(rows[0], dict)):
-        return Request(document.get("inputs", rows), name)
-    if any(not isinstance(row, dict) or row.keys() != rows[0].keys() for row in rows):
-        raise InputError("every instance must have the same inputs")
-    return Request({key: [row[key] for row in rows] for key in rows[0]}, name)
-
-
-def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
-    return {name: np.array(proto.to_array(tensor)) for name, tensor in tensors.items()}
-
-
-def _from_log(record: bytes) -> Iterator[Request]:
-    from unflow.proto import serving
-
-    log = serving.PredictionLog.FromString(record)
-    kind = log.WhichOneof("log_type")
-    if kind not in ("predict_log", "classify_log", "regress_log", "multi_inference_log"):
-        raise InputError(
-            f"a record is {f'a {kind}, which cannot be replayed' if kind else 'no PredictionLog'}"
-        )
-    request, response = getattr(log, kind).request, getattr(log, kind).response
-    if kind == "predict_log":
-        name = request.model_spec.signature_name
-        yield Request(
-            _arrays(request.inputs), name, request.output_filter[:], _arrays(response.outputs) or None
-        )
-    elif kind == "multi_inference_log":
-        for position, task in enumerate(request.tasks):
-            result = response.results[position] if position < len(response.results) else None
-            which = result and result.WhichOneof("result")
-            yield _from_examples(request.input, task.model_spec, getattr(result, which) if which else None)
-    else:
-        yield _from_examples(request.input, request.model_spec, response.result)
-
-
-def _from_examples(given: Any, model_spec: Any, result: Any) -> Request:
-    context = given.example_list_with_context.context.SerializeToString()
-    examples = given.example_list.examples or given.example_list_with_context.examples
-    serialized = np.array([context + example.SerializeToString() for example in examples], object)
-    request = Request({"inputs": serialized}, model_spec.signature_name)
-    if regressions := getattr(result, "regressions", None):
-        request.response = {"outputs": np.array([each.value for each in regressions], np.float32)}
-        request.is_regression = True
-    elif rows := getattr(result, "classifications", None):
-        request.response = {
-            "classes": np.array([[each.label.encode() for each in row.classes] for row in rows], object),
-            "scores": np.array([[each.score for each in row.classes] for row in rows], np.float32),
-        }
-    return request
+        return Call(*self.fitted(request))

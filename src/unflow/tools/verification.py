@@ -15,13 +15,14 @@ from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
+from unflow.model.requests.reading import Request, Requests, read_requests
 from unflow.model.self_check import Inconclusive, SelfCheck, Verdict
 from unflow.tools.comparing import EXACT, Difference, Tolerance, compare
 from unflow.tools.divergence import Divergence, find_divergence
 from unflow.tools.keras_reference import Keras
 from unflow.tools.latency import Latency, Timings, format_latencies
 from unflow.tools.references import Log, Reference, Refusal, Service, TensorFlow
-from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, Request, Requests, read_requests
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller
 
 _MADE_UP_BATCHES = (1, 2, 8)
 _MOST_MISMATCHES_KEPT, _MOST_MISMATCHES_SHOWN = 1000, 10

@@ -11,9 +11,10 @@ import orjson
 
 from unflow.dtypes import DType, Tensors
 from unflow.errors import InputError
+from unflow.formats.json_strings import is_b64
 from unflow.signatures import Signature
 from unflow.wire import json_numbers, json_tensors
-from unflow.wire.json_tensors import Block, is_b64
+from unflow.wire.json_tensors import Block
 from unflow.wire.json_writing import dump, dump_rows
 from unflow.wire.proto_tensors import not_dense
 

@@ -1,10 +1,8 @@
 """Arrays from JSON, by the rules of TensorFlow Serving's REST API."""
 
-import binascii
 import json
 import re
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -15,12 +13,10 @@ import orjson
 from unflow import dtypes
 from unflow.dtypes import Array, DType
 from unflow.errors import InputError
+from unflow.formats.json_strings import from_base64, to_bytes
 from unflow.wire import request_limits
 
 MAX_RANK = 32
-_from_base64 = partial(binascii.a2b_base64, strict_mode=True)
-# Abseil's decoder, which TensorFlow Serving uses, skips white space and takes a dot as padding.
-_PLAIN_BASE64 = str.maketrans(".", "=", " \t\n\v\f\r")
 # RapidJSON also takes these spellings. The first branch steps over a string.
 _SHORT_NON_FINITE = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"?)|(Inf)\b|-NaN', re.DOTALL)
 _KINDS = {
@@ -81,23 +77,6 @@ def checked_request(document: Any) -> tuple[dict[str, Any], str]:
     if type(name) is not str:
         raise InputError("'signature_name' must be a string")
     return document, name
-
-
-def is_b64(value: Any) -> bool:
-    return type(value) is dict and len(value) == 1 and type(value.get("b64")) is str
-
-
-def to_bytes(value: Any) -> bytes:
-    """The bytes of a JSON string or of a `{"b64": ...}` object."""
-    try:
-        if type(value) is str:
-            return value.encode(errors="surrogateescape")  # Gives back bytes that were not UTF-8.
-        if is_b64(value):
-            text = value["b64"].translate(_PLAIN_BASE64)
-            return _from_base64(text if "=" in text else text + "=" * (-len(text) % 4))
-    except ValueError:
-        raise InputError(f"not valid {'Unicode' if type(value) is str else 'base64'}") from None
-    raise InputError('an object among its values must be {"b64": "..."}')
 
 
 def to_array(value: Any, dtype: DType) -> Array:
@@ -178,7 +157,7 @@ def all_to_bytes(items: list[Any], kinds: set[type]) -> list[bytes]:
         if dict not in kinds:
             return list(map(str.encode, items))
         if str not in kinds and set(map(len, items)) == {1}:
-            return list(map(_from_base64, map(itemgetter("b64"), items)))
+            return list(map(from_base64, map(itemgetter("b64"), items)))
     except (ValueError, TypeError, KeyError):
         pass  # One by one takes more spellings, and says what is wrong.
     return list(map(to_bytes, items))
