@@ -49,7 +49,7 @@ from unflow.ops.recommenders import hash_tables, scann
 from unflow.ops.stablehlo.lowering import gathering, linalg, sorting, windows
 from unflow.ops.stablehlo.lowering import reductions as folds
 from unflow.ops.text.sentencepiece_models import Model, normalize_for_pieces
-from unflow.prims import examples, fused, hashes, recurrent, resize, text
+from unflow.prims import examples, fused, hashes, narrow_rows, recurrent, resize, text
 from unflow.prims.numerals import format_integers, parse_numbers
 from unflow.prims.tables import lookups
 from unflow.prims.tables.resources import MutableTable
@@ -149,6 +149,10 @@ EXAMPLES = {
     "distances": (
         lambda images: addons_images.EuclideanDistanceTransform(images, dtype=np.dtype(np.float32)),
         integers(3, 3, 4, 5, 2).astype(np.uint8),
+    ),
+    "narrow rows": (
+        lambda ids: narrow_rows.gather_rows(narrow_rows.narrowed(WIDE, "int8"), ids, precision="int8"),
+        integers(5, 3, 4),
     ),
     "forests": (of_forest, floats(5, 3)),
     "recommenders": (of_recommenders, integers(6, 3, 4), floats(4, 3)),

@@ -11,10 +11,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -36,33 +38,72 @@ def page_out(array: np.ndarray[Any, Any]) -> None:
     """Free the memory of an array that never changes. If it has been read back, free that again."""
     if array.nbytes < SMALLEST_BYTES or array.dtype.hasobject or not _is_enabled():
         return
-    owner = array.base if type(array.base) is np.ndarray else array
+    owner = _owner(array)
     first, last = byte_bounds(array)
     # Other memory is the caller's, or a map already. Between the elements of a slice lie others' elements.
     if not owner.flags.owndata or last - first != array.nbytes:
         return
     start, stop = first + -first % mmap.PAGESIZE, last - last % mmap.PAGESIZE
     with _lock, contextlib.suppress(OSError):
-        if id(owner) not in _mapped:
-            ranges = _mapped[id(owner)] = []
-            weakref.finalize(owner, _restore, id(owner), ranges).atexit = False
-        if any(low <= start and stop <= high for low, high in _mapped[id(owner)]):
+        if any(low <= start and stop <= high for low, high in _ranges_of(owner)):
             _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
-        elif _move_to_file(start, stop - start):
-            _mapped[id(owner)].append((start, stop))
+        elif _map_file(start, stop - start, [(ctypes.c_char * (stop - start)).from_address(start)]):
+            _ranges_of(owner).append((start, stop))
+
+
+def drop_pages(array: np.ndarray[Any, Any]) -> None:
+    """Free what has been read back of an array that is paged out, or of a part of one."""
+    first, last = byte_bounds(array)
+    for low, high in tuple(_mapped.get(id(_owner(array)), ())):
+        if (start := max(low, first - first % mmap.PAGESIZE)) < (stop := min(high, last)):
+            _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
+
+
+def is_paged_out(array: np.ndarray[Any, Any]) -> bool:
+    first, last = byte_bounds(array)
+    return any(low < last and first < high for low, high in tuple(_mapped.get(id(_owner(array)), ())))
+
+
+def paged_out(
+    shape: tuple[int, ...], dtype: np.dtype[Any], pieces: Iterable[np.ndarray[Any, Any]]
+) -> np.ndarray[Any, Any] | None:
+    """An array of the values in `pieces` that is never in memory as a whole, or None if there is no room."""
+    if not _is_enabled():
+        return None
+    size = math.prod(shape) * dtype.itemsize
+    size += -size % mmap.PAGESIZE
+    owner = np.empty(size + mmap.PAGESIZE, np.uint8)  # It takes no memory until it is written.
+    array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, owner, -owner.ctypes.data % mmap.PAGESIZE)
+    with contextlib.suppress(OSError):
+        if _map_file(array.ctypes.data, size, pieces):
+            with _lock:
+                _ranges_of(owner).append((array.ctypes.data, array.ctypes.data + size))
+            return array
+    return None
+
+
+def _owner(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return array.base if type(array.base) is np.ndarray else array
+
+
+def _ranges_of(owner: np.ndarray[Any, Any]) -> list[tuple[int, int]]:
+    if id(owner) not in _mapped:
+        ranges = _mapped[id(owner)] = []
+        weakref.finalize(owner, _restore, id(owner), ranges).atexit = False
+    return _mapped[id(owner)]
 
 
 def _is_enabled() -> bool:
     return sys.platform == "linux" and os.environ.get("UNFLOW_PAGE_OUT") != "0"
 
 
-def _move_to_file(address: int, size: int) -> bool:
+def _map_file(address: int, size: int, contents: Iterable[Any]) -> bool:
     folder = os.environ.get("TMPDIR") or "/var/tmp"  # On many systems, /tmp is itself in memory.
     disk = os.statvfs(folder)
     if disk.f_bavail * disk.f_frsize < size + _SPARED_DISK_BYTES:
         return False
     with open(os.open(folder, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600), "wb") as file:
-        file.write((ctypes.c_char * size).from_address(address))
+        file.writelines(contents)
         file.flush()
         return _map(address, size, mmap.MAP_PRIVATE, file.fileno())
 

@@ -86,30 +86,39 @@ class Checkpoint(Mapping[str, Array]):
 
     def read(self, name: str, shape_and_slice: str = "") -> Array:
         """A tensor, or the part of it that a slice in RestoreV2's notation names, however it was saved."""
-        tensor = self._find(name)
+        tensor, wanted = self._find(name), self.region(name, shape_and_slice)
+        with self._needing_memory(name):
+            return canonical_bools(self._read_region(name, tensor, wanted))
+
+    def region(self, name: str, shape_and_slice: str) -> Region:
+        """The part of a tensor that a slice in RestoreV2's notation names. Without one, it is the whole."""
+        shape = self._find(name).shape
         try:
-            wanted = slices.parse_spec(shape_and_slice, tensor.shape) if shape_and_slice else None
+            return slices.parse_spec(shape_and_slice, shape) if shape_and_slice else slices.whole(shape)
         except Error as error:
             raise Error(f"tensor {name!r} of {self.prefix}: {error}") from None
-        with self._needing_memory(name):
-            return canonical_bools(self._read_region(name, tensor, wanted or slices.whole(tensor.shape)))
 
-    def pieces(self, name: str) -> Iterator[Array]:
+    def pieces(self, name: str, shape_and_slice: str = "") -> Iterator[Array]:
         """A tensor's values in order, a few megabytes at a time. A bad checksum is raised after the last.
 
         Strings, and a variable that was sliced on another axis than its first, come in one piece.
         """
-        tensor = self._find(name)
-        regions = sorted(tensor.parts)
-        rows = slices.whole(tensor.shape)[1:]
-        if not all(region[1:] == rows for region in regions) or not _tile(regions, math.prod(tensor.shape)):
-            yield self.read(name).reshape(-1)
+        tensor, wanted = self._find(name), self.region(name, shape_and_slice)
+        overlaps = {each: slices.intersect(each, wanted) for each in sorted(tensor.parts)}
+        needed = {region: common for region, common in overlaps.items() if common is not None}
+        are_rows = all(region[1:] == wanted[1:] for region in needed)
+        if not (needed and are_rows and _tile(list(needed.values()), math.prod(slices.shape_of(wanted)))):
+            yield self.read(name, shape_and_slice).reshape(-1)
             return
-        dtype = dtypes.from_datatype(tensor.datatype)
+        dtype, row = dtypes.from_datatype(tensor.datatype), math.prod(slices.shape_of(wanted)[1:])
         with self._needing_memory(name):
-            for region in regions:
+            for region, common in needed.items():
                 count = math.prod(slices.shape_of(region))
-                yield from map(canonical_bools, self._stream_part(name, tensor.parts[region], dtype, count))
+                start, stop = ((at - region[0][0]) * row for at in common[0]) if region else (0, 1)
+                for piece in self._stream_part(name, tensor.parts[region], dtype, count):
+                    if stop > 0 and start < len(piece):
+                        yield canonical_bools(piece[max(start, 0) : stop])
+                    start, stop = start - len(piece), stop - len(piece)
 
     # A format overrides one of the next two, or both.
 

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from numpy import float32, int64, sqrt, uint64
 
-from unflow.kernels.intrinsics import LANES, add_lanes, float_at, prefetch
+from unflow.kernels.intrinsics import (
+    LANES,
+    add_bfloat16_lanes,
+    add_int8_lanes,
+    add_lanes,
+    bfloat16_at,
+    float_at,
+    int8_at,
+    prefetch,
+)
 from unflow.kernels.jit import Float32s, Int64s, Int64s2, OutFloat32s, OutInt64s, kernel
 
 SUM, MEAN, SQRTN = 0, 1, 2
+FLOAT32, INT8, BFLOAT16 = 0, 1, 2
+"""How a table's rows are stored: see `prims.narrow_rows`."""
 BAD_ID, BAD_ROW, BAD_LENGTH = 1, 2, 3
 ONE_HOT = 0
 """The address of a table that is the identity matrix."""
@@ -19,6 +30,7 @@ _SKIPPED = -1
 RANK, WEIGHTED, STRICT, COMBINER, FIRST_SHARD, SHARDS, INTERLEAVED, HEIGHT, WIDTH, START, OFFSET, STRIDE = (
     range(12)
 )
+FORMAT, ROW_BYTES = 12, 13
 
 
 @kernel
@@ -45,7 +57,7 @@ def fill_bags(
             plan[column, INTERLEAVED],
         )
         height, address, strict = plan[column, HEIGHT], addresses[first_shard], plan[column, STRICT]
-        size = 1 if address == ONE_HOT else 4 * plan[column, WIDTH]
+        size = 1 if address == ONE_HOT else plan[column, ROW_BYTES]
         short, extra = height // shards, height % shards
         if uint64(lengths[column]) > uint64(len(ids) - first):
             return BAD_LENGTH, column, lengths[column]
@@ -77,13 +89,14 @@ def fill_bags(
         if first_row + length * rank > len(rows) or first_weight + length * weighted > len(weights):
             return BAD_LENGTH, column, length
         one_hot = addresses[plan[column, FIRST_SHARD]] == ONE_HOT
+        form, size = plan[column, FORMAT], plan[column, ROW_BYTES]
         per_row = length // count if count else 0
         row = taken = 0
         whole = width - width % LANES
         for at in range(length):
             coming = sources[uint64(first + at + AHEAD)]
             prefetch(coming)
-            prefetch(coming + width * 4 - 1)
+            prefetch(coming + size - 1)
             if rank:
                 row = rows[uint64(first_row + at * rank)]
             elif taken == per_row:
@@ -98,13 +111,29 @@ def fill_bags(
             target = start + row * stride
             if one_hot:
                 out[uint64(target + source)] += weight
-            else:
+            elif form == FLOAT32:
                 place = 0
                 while place < whole:
                     add_lanes(out, target + place, source, place, weight)
                     place += LANES
                 while place < width:
                     out[uint64(target + place)] += float_at(source, place) * weight
+                    place += 1
+            elif form == INT8:
+                place, weight = 0, weight * bfloat16_at(source + width, 0)
+                while place < whole:
+                    add_int8_lanes(out, target + place, source, place, weight)
+                    place += LANES
+                while place < width:
+                    out[uint64(target + place)] += int8_at(source, place) * weight
+                    place += 1
+            else:
+                place = 0
+                while place < whole:
+                    add_bfloat16_lanes(out, target + place, source, place, weight)
+                    place += LANES
+                while place < width:
+                    out[uint64(target + place)] += bfloat16_at(source, place) * weight
                     place += 1
             if combiner != SUM:
                 out[uint64(tallies + row)] += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,24 @@ def float_at(address: Any, index: Any) -> Any:
 def add_lanes(out: Any, target: Any, address: Any, index: Any, weight: Any) -> None:
     """Add LANES weighted floats, from `float_at(address, index)` on, to `out[target:]`, all at once."""
     out[target : target + LANES] += [float_at(address, index + lane) * weight for lane in range(LANES)]
+
+
+def int8_at(address: Any, index: Any) -> Any:
+    """As `float_at`, for an array of int8. The result is a float32."""
+    return float(ctypes.c_int8.from_address(address + index).value)
+
+
+def bfloat16_at(address: Any, index: Any) -> Any:
+    """As `float_at`, for an array of bfloat16 at any address. The result is a float32."""
+    return struct.unpack("<f", bytes(2) + ctypes.string_at(address + 2 * index, 2))[0]
+
+
+def add_int8_lanes(out: Any, target: Any, address: Any, index: Any, weight: Any) -> None:
+    out[target : target + LANES] += [int8_at(address, index + lane) * weight for lane in range(LANES)]
+
+
+def add_bfloat16_lanes(out: Any, target: Any, address: Any, index: Any, weight: Any) -> None:
+    out[target : target + LANES] += [bfloat16_at(address, index + lane) * weight for lane in range(LANES)]
 
 
 def exceeding(scores: Any, at: Any, threshold: Any) -> Any:
@@ -145,22 +164,33 @@ def register() -> None:
     def count_zeros(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
 
-    def load_float(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        floats = builder.inttoptr(arguments[0], context.get_value_type(types.float32).as_pointer())
-        return builder.load(builder.gep(floats, arguments[1:]))
+    def load_floats(builder: Any, address: Any, index: Any, bits: int, lanes: int) -> Any:
+        """Numbers of 8, 16 or 32 bits, which are int8, bfloat16 or float32, as float32."""
 
-    def add_vector(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def kind(element: Any) -> Any:
+            return ir.VectorType(element, lanes) if lanes > 1 else element
+
+        first = builder.gep(builder.inttoptr(address, ir.IntType(bits).as_pointer()), [index])
+        stored = builder.load(builder.bitcast(first, kind(ir.IntType(bits)).as_pointer()), align=1)
+        if bits == 8:
+            return builder.sitofp(stored, kind(ir.FloatType()))
+        if bits == 16:
+            words = kind(ir.IntType(32))
+            stored = builder.shl(builder.zext(stored, words), words([16] * lanes if lanes > 1 else 16))
+        return builder.bitcast(stored, kind(ir.FloatType()))
+
+    def load_float(bits: int, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return load_floats(builder, arguments[0], arguments[1], bits, 1)
+
+    def add_vector(bits: int, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         out, target, address, index, weight = arguments
         vector = ir.VectorType(ir.FloatType(), LANES)
-        source = builder.gep(builder.inttoptr(address, ir.FloatType().as_pointer()), [index])
         place = builder.gep(context.make_array(signature.args[0])(context, builder, out).data, [target])
-        source, place = (builder.bitcast(pointer, vector.as_pointer()) for pointer in (source, place))
+        place = builder.bitcast(place, vector.as_pointer())
         weights = builder.insert_element(vector(None), weight, ir.IntType(32)(0))
         weights = builder.shuffle_vector(weights, weights, ir.VectorType(ir.IntType(32), LANES)(None))
-        total = builder.fadd(
-            builder.load(place, align=4), builder.fmul(builder.load(source, align=4), weights)
-        )
-        builder.store(total, place, align=4)
+        terms = builder.fmul(load_floats(builder, address, index, bits, LANES), weights)
+        builder.store(builder.fadd(builder.load(place, align=4), terms), place, align=4)
         return context.get_dummy_value()
 
     scanned = ir.VectorType(ir.FloatType(), SCANNED)
@@ -214,16 +244,20 @@ def register() -> None:
         register_formula(function)
     extending.type_callable(prefetch)(lambda context: lambda address: types.none)
     extending.lower_builtin(prefetch, types.int64)(fetch)
-    extending.type_callable(add_lanes)(lambda context: lambda out, target, address, index, weight: types.none)
-    extending.lower_builtin(add_lanes, types.Array, *[types.int64] * 3, types.float32)(add_vector)
+    readers = (8, int8_at, add_int8_lanes), (16, bfloat16_at, add_bfloat16_lanes), (32, float_at, add_lanes)
+    for bits, read, add in readers:
+        extending.type_callable(read)(lambda context: lambda address, index: types.float32)
+        extending.lower_builtin(read, types.int64, types.int64)(functools.partial(load_float, bits))
+        extending.type_callable(add)(lambda context: lambda out, target, address, index, weight: types.none)
+        extending.lower_builtin(add, types.Array, *[types.int64] * 3, types.float32)(
+            functools.partial(add_vector, bits)
+        )
     extending.type_callable(exceeding)(lambda context: lambda scores, at, threshold: types.int64)
     extending.lower_builtin(exceeding, types.Array, types.int64, types.float32)(compare_vector)
     extending.type_callable(multiply_columns)(lambda context: lambda out, at, x, w, column: types.none)
     extending.lower_builtin(multiply_columns, types.Array, types.int64, *[types.Array] * 2, types.int64)(
         multiply_vector
     )
-    extending.type_callable(float_at)(lambda context: lambda address, index: types.float32)
-    extending.lower_builtin(float_at, types.int64, types.int64)(load_float)
     extending.type_callable(trailing_zeros)(lambda context: lambda word: types.int64)
     extending.lower_builtin(trailing_zeros, types.int64)(count_zeros)
     extending.type_callable(word_at)(lambda context: lambda data, at: types.int64)

@@ -34,6 +34,8 @@ class Narrowing(NamedTuple):
     precision: str
     layers: frozenset[Origin] | None = None
     """None permits every layer."""
+    tables: tuple[tuple[Origin | None, str], ...] = ()
+    """Look-ups, each with the precision in which it reads its table. None stands for all the others."""
 
     def permits(self, apply: Apply) -> bool:
         return self.layers is None or apply.node in self.layers

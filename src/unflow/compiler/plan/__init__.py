@@ -16,6 +16,7 @@ from unflow.compiler.backends.interface import Backend, Context, Region, Steps
 from unflow.compiler.backends.llvm.backend import MachineCode
 from unflow.compiler.backends.llvm.control.backend import MachineLoops, TiledLoops
 from unflow.compiler.backends.llvm.tiled.backend import TiledCode
+from unflow.compiler.backends.narrow_tables import with_narrow_tables
 from unflow.compiler.backends.onnx.backend import OnnxRuntime
 from unflow.compiler.backends.precision import Narrowing
 from unflow.compiler.backends.sharing import Shared
@@ -79,7 +80,10 @@ class Plan:
     def __init__(
         self, block: Block, options: Options, shared: Shared | None = None, probe: Probe | None = None
     ) -> None:
-        self.block, self.context = block, Context(block, options.threads, shared or Shared())
+        self.exact_block, shared = block, shared or Shared()
+        """The program as it was given. In `block`, look-ups may read narrow copies of their tables."""
+        self.block = block = with_narrow_tables(block, options.narrowing, shared)
+        self.context = Context(block, options.threads, shared)
         self.context.shared.share_constants(block)
         self.steps = place(block, backends_for(options), options.narrowing)
         sites = CallSites(self.context, options.strict, probe)

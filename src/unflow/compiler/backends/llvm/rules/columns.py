@@ -6,19 +6,19 @@ import itertools
 import math
 from typing import Any
 
-from unflow.compiler.backends.llvm.ir import Number, Value
+from unflow.compiler.backends.llvm.ir import BYTE, FLOAT, INT32, Number, Value, lanes_of
 from unflow.compiler.backends.llvm.machine import Machine
 from unflow.compiler.backends.llvm.rules.arithmetic import cast
 from unflow.compiler.backends.llvm.rules.movement import is_short
 from unflow.compiler.backends.llvm.rules.registry import rule
 from unflow.compiler.backends.llvm.rules.strings import cut, end_to_end, scalar, total_length
-from unflow.compiler.backends.llvm.tensors import Buffer, LazyTensor, items
+from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor, item, items
 from unflow.dtypes import float32, int32, int64
 from unflow.kernels import crosses as cross_kernels
 from unflow.kernels import examples as wire
 from unflow.kernels.bags import AHEAD, fill_bags
 from unflow.kernels.strings.spans import length_of, span
-from unflow.prims import bags, columns, crosses, examples
+from unflow.prims import bags, columns, crosses, examples, narrow_rows
 
 rule(columns.join)(end_to_end)
 
@@ -54,7 +54,29 @@ def _fill(m: Machine, count: LazyTensor, *entries: LazyTensor, layout: bags.BagC
     return [out.part(start * rows, [rows, width]) for start, _, width in layout.pieces]
 
 
-rule(bags.joined_bags, uses_kernel=True)(_fill)
+rule(bags.joined_bags, when=lambda *operands, layout: not layout.is_paged, uses_kernel=True)(_fill)
+
+
+@rule(narrow_rows.gather_rows, when=lambda table, ids, precision: precision != narrow_rows.PAGED)
+def gather_rows(m: Machine, table: Buffer, ids: LazyTensor, *, precision: str) -> LazyTensor:
+    ids, width = m.stored(ids), narrow_rows.width_of(table, precision)
+    for at in m.count(ids.size):
+        m.require(m.within(item(ids.flat(), at), table.shape[0]))
+
+    def bfloat16_at(address: Number, index: Number) -> Value:
+        return m.change("bitcast", m.change("zext", m.load(address, index, "i16"), INT32) << 16, FLOAT)
+
+    def number(id_: Value, place: Number) -> Value:
+        row = table.address_of((id_, 0))
+        if precision == narrow_rows.BFLOAT16:
+            return bfloat16_at(row, place)
+        return m.change("sitofp", m.load(row, place, BYTE), FLOAT) * bfloat16_at(row + width, 0)
+
+    def element(index: Index) -> Value:
+        id_, place = item(ids, index[:-1]), index[-1]
+        return m.lane_by_lane(number, id_, place) if lanes_of(id_) > 1 else number(id_, place)
+
+    return LazyTensor(float32, [*ids.shape, width], element, cost=3)
 
 
 @rule(crosses.sparse_row_splits, dtypes={int64}, uses_kernel=True)
