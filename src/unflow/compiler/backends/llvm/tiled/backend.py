@@ -28,11 +28,15 @@ from unflow.ir.values import Apply, Block, type_of
 _LARGE = 2**14
 
 
-def has_instructions(precision: str) -> bool:
-    """Whether this processor multiplies numbers of a narrow type, and machine code can be made for it."""
+def instruction_for(precision: str) -> str:
+    """That by which this processor multiplies numbers of a narrow type, if machine code can use any."""
     from unflow.compiler.backends.llvm.tiled import narrow
 
-    return is_available() and narrow.has_instructions(precision)
+    return narrow.instruction_for(precision) if is_available() else ""
+
+
+def has_instructions(precision: str) -> bool:
+    return bool(instruction_for(precision))
 
 
 class TiledCode(Backend):
@@ -59,6 +63,11 @@ class TiledCode(Backend):
 
         has_kernel = has_instructions(precision) and RULES.find(apply.primitive, apply.operands, apply.params)
         return bool(has_kernel) and not integers.suits(apply)
+
+    def seconds_saved(self, apply: Apply, precision: str, operands: Sequence[Array], result: Array) -> float:
+        from unflow.compiler.backends.llvm.tiled.narrow_costs import work_saved
+
+        return work_saved(apply, precision, operands, result) / self.cost.rate
 
     def place(self, steps: Steps, uses: Mapping[Block, Uses]) -> Steps:
         if not is_available():

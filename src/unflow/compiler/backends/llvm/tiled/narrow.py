@@ -40,9 +40,9 @@ _LARGEST_IN_PAIRS = 64
 """Without dot products, two products are first summed in 16 bits. Weights up to this never saturate those."""
 
 
-def has_instructions(precision: str) -> bool:
+def instruction_for(precision: str) -> str:
     unit = vector_unit()
-    return bool(unit.dot_product or unit.pair_product if precision == INT8 else unit.bfloat16_product)
+    return unit.dot_product or unit.pair_product if precision == INT8 else unit.bfloat16_product
 
 
 def lowest_byte() -> int:

@@ -71,20 +71,33 @@ class Axis(NamedTuple):
         return self.dilation if self.size > 1 else 1
 
 
-def _axes(windows: Windows, sizes: Sequence[int]) -> list[Axis]:
-    return list(map(Axis, sizes, (1, *windows.window)[-2:], (1, *windows.dilations)[-2:]))
+def _axes(window: Sequence[int], dilations: Sequence[int], sizes: Sequence[int]) -> list[Axis]:
+    return list(map(Axis, sizes, (1, *window)[-2:], (1, *dilations)[-2:]))
 
 
 def tile_sizes(windows: Windows, outputs: int) -> tuple[int, int] | None:
     """The sizes that are estimated to be quickest, or None for the direct sum."""
-    channels, strides = windows.x.shape[-1], (1, *windows.strides)[-2:]
-    if windows.x.dtype != float32 or channels < vector_unit().lanes:
+    shape = [n if type(n) is int else _USUAL_SIDE for n in windows.shape[1:]]
+    best = cheapest(shape, windows.window, windows.strides, windows.dilations, windows.x.shape[-1], outputs)
+    return best[1] if best and windows.x.dtype == float32 else None
+
+
+def cheapest(
+    shape: Sequence[int],
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    channels: int,
+    outputs: int,
+) -> tuple[float, tuple[int, int]] | None:
+    """The least work for an image of results of that shape, and its sizes. None if that is the direct sum."""
+    if channels < vector_unit().lanes:
         return None
-    *planes, rows, columns = (n if type(n) is int else _USUAL_SIDE for n in (1, *windows.shape[1:]))
+    *planes, rows, columns = 1, *shape
 
     def cost(sizes: tuple[int, int]) -> float:
-        down, across = axes = _axes(windows, sizes)
-        depth = channels * math.prod(windows.window[:-2]) * down.pieces * across.pieces
+        down, across = axes = _axes(window, dilations, sizes)
+        depth = channels * math.prod(window[:-2]) * down.pieces * across.pieces
         count = math.prod(planes)
         for axis, length in zip(axes, (rows, columns)):
             count *= -(-length // (axis.size * axis.step)) * axis.step
@@ -93,9 +106,9 @@ def tile_sizes(windows: Windows, outputs: int) -> tuple[int, int] | None:
         work = depth * outputs * (count + _WEIGHT_COST) + count * (depth + outputs) * _TRANSFORM_COST
         return down.side * across.side * work * (_ONE_AXIS_COST if 1 in sizes else 1)
 
-    suit = [stride == 1 and width >= 3 for stride, width in zip(strides, (1, *windows.window)[-2:])]
+    suit = [stride == 1 and width >= 3 for stride, width in zip((1, *strides)[-2:], (1, *window)[-2:])]
     best = min(((size if suit[0] else 1, size if suit[1] else 1) for size in (1, *POINTS)), key=cost)
-    return None if best == (1, 1) else best
+    return None if best == (1, 1) else (cost(best), best)
 
 
 def _peak(m: TiledMachine, magnitudes: Value) -> Value:
@@ -122,7 +135,7 @@ def convolution(
     if len(windows.window) == 1:
         on_line = convolution(m, as_image(windows), array, sizes, bias)
         return lambda visit: on_line(lambda index, total: visit([index[0], *index[2:]], total))
-    x, axes, outputs = m.stored(windows.x), _axes(windows, sizes), array.shape[-1]
+    x, axes, outputs = m.stored(windows.x), _axes(windows.window, windows.dilations, sizes), array.shape[-1]
     (down, across), (*planes, height, width) = axes, windows.shape
     pieces, channels, points = (
         [*windows.window[:-2], down.pieces, across.pieces],
