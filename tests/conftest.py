@@ -11,6 +11,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 # A channel that an earlier test left open would start gRPC's threads in each forked child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+# A server takes several times as long to start with a worker for each core.
+os.environ["UNFLOW_WORKERS"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

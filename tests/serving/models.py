@@ -161,6 +161,13 @@ def dense(tf):
 
 
 @exported
+def convolution(tf):
+    """Few weights, and 150 million multiplications for a row."""
+    x = tf.placeholder(tf.float32, [None, 128, 128, 32])
+    return {"serving_default": ({"x": x}, {"y": tf.nn.conv2d(x, tf.ones([3, 3, 32, 32]), 1, "SAME")})}
+
+
+@exported
 def python_inside(tf):
     x = tf.placeholder(tf.float32, [None])
     return {"serving_default": ({"x": x}, {"y": tf.py_func(np.negative, [x], tf.float32, stateful=False)})}

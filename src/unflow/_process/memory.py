@@ -60,6 +60,18 @@ def total_memory() -> int:
     return cgroups.memory_limit(machine["MemTotal"], machine["SwapTotal"])
 
 
+def used_memory() -> int:
+    """On Linux, the bytes of this process that are in memory and belong to no file."""
+    return _sizes(cgroups.PROC / "self/status").get("RssAnon", 0)
+
+
+def is_in_memory(folder: str) -> bool:
+    """On Linux, whether a folder's files take memory in place of disk space."""
+    device = os.stat(folder).st_dev
+    mount = rb"^\d+ \d+ %d:%d .* - (tmpfs|ramfs) " % (os.major(device), os.minor(device))
+    return bool(re.search(mount, (cgroups.PROC / "self/mountinfo").read_bytes(), re.MULTILINE))
+
+
 def _sizes(path: Path) -> dict[str, int]:
     found = re.findall(rb"(\w+):\s*(\d+) kB", path.read_bytes())
     return {name.decode(): int(size) << 10 for name, size in found}

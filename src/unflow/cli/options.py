@@ -68,7 +68,8 @@ def add_server(parser: argparse.ArgumentParser) -> None:
         type=filled,
         help="demand the token in this file (or set UNFLOW_TOKEN)",
     )
-    add("--workers", metavar="N", type=positive, default=1, help="processes that serve (1)")
+    what = "processes that serve (UNFLOW_WORKERS, or one for each core if a model gains by that)"
+    add("--workers", metavar="N", type=positive, help=what)
     add("--no-join", action="store_true", help="never run waiting requests as one call")
     add("--max-queue", metavar="N", type=count, help="requests that may wait for a model (64, more if quick)")
     add("--max-request-mb", metavar="MIB", type=positive, default=256, help="the largest request (256)")
@@ -129,7 +130,7 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "host": arguments.host.strip("[]") or "127.0.0.1",
         "token": _token(arguments.token_file),
-        "workers": arguments.workers,
+        "workers": arguments.workers or _workers_by_default(),
         "joins": not arguments.no_join,
         "max_queue": arguments.max_queue,
         "max_request_bytes": arguments.max_request_mb << 20,
@@ -143,6 +144,13 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "plugins": tuple(arguments.plugin),
         "model_plugins": tuple(arguments.model_plugin),
     }
+
+
+def _workers_by_default() -> int:
+    try:
+        return positive(text) if (text := os.environ.get("UNFLOW_WORKERS")) else 0
+    except argparse.ArgumentTypeError as error:
+        raise Error(f"UNFLOW_WORKERS: {error}") from None
 
 
 def read_text(path: str) -> str:

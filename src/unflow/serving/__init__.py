@@ -3,7 +3,7 @@
 Each part imports only those below it. `unflow.wire` decodes and encodes what the requests carry.
 
     server              starts the server, prints its addresses and stops it
-    workers/            the supervisor and its worker processes, for `--workers`
+    workers/            the supervisor and its worker processes, and which of them runs a version
     protocols/          the event loop, HTTP connections and access control; EAS, REST and gRPC routes
     core                admits a request, runs it and counts it, whichever protocol brought it
     observing/          the access log, traces and prediction logs, which threads of their own write

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Protocol, TypeVar
 
 from unflow._process import reclaiming
+from unflow._process.cpus import available_cpus
 from unflow.errors import Error
 from unflow.serving import metrics
 from unflow.serving.batching import Batcher
@@ -42,7 +43,8 @@ class Core:
     def __init__(self, catalog: Catalog, control: Control) -> None:
         self.settings, self.catalog, self.control = catalog.settings, catalog, control
         self.draining = False
-        self.free_bytes = max(4 * self.settings.max_request_bytes, 256 * MIB)
+        largest = self.settings.max_request_bytes
+        self.free_bytes = max(4 * largest // self.settings.workers, largest, 256 * MIB)
         """The budget that is left for the bodies of requests that are being read, waiting or running."""
         self._lanes: dict[str, Lane] = {}
         self._batchers = weakref.WeakKeyDictionary[Servable, Batcher]()
@@ -71,8 +73,9 @@ class Core:
         """Return the model's queue, or refuse the request if that is full."""
         lane = self._lanes.get(servable.name)
         if lane is None:
-            cores, threads = self.settings.cores, self.settings.request_threads
-            lane = self._lanes[servable.name] = Lane(cores, threads or 4 * cores, self.settings.max_queue)
+            # Any free core may be used, since one gRPC channel brings all its requests to one worker.
+            threads = self.settings.request_threads or 4 * self.settings.cores
+            lane = self._lanes[servable.name] = Lane(available_cpus(), threads, self.settings.max_queue)
         batcher = servable.batching and self._batchers.get(servable)
         lane.check_room(batcher.requests if batcher else 0)
         return lane

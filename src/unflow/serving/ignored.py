@@ -26,6 +26,7 @@ VARIABLES = {
     "UNFLOW_MAX_UNPACKED_BYTES",
     "UNFLOW_PAGE_OUT",
     "UNFLOW_TOKEN",
+    "UNFLOW_WORKERS",
 }
 """unflow's own variables. A test checks that the source names no others."""
 # The variables of TensorFlow, its thread pools and its file systems.

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -39,8 +39,8 @@ class Source:
 
     name: str
     version: int
-    path: str
-    """A local file or folder: `origin` itself, or a private copy."""
+    path: str = field(compare=False)
+    """A local file or folder: `origin` itself, or a private copy. Processes may differ in that."""
     origin: str
     serial: int
     """Tells apart two loads of the same name and version."""

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 from urllib.parse import quote
 
@@ -20,6 +20,7 @@ from unflow.serving.settings import ModelConfig, Settings
 from unflow.serving.versions.catalog import Catalog, Host
 from unflow.serving.versions.copies import Scratch
 from unflow.serving.versions.lifecycle import Lifecycle
+from unflow.serving.workers import placement
 from unflow.serving.workers.supervisor import Supervisor
 
 
@@ -41,6 +42,8 @@ def serve(settings: Settings) -> NoReturn:
     """Take over this process until SIGTERM or SIGINT. Raises an Error if the server cannot start."""
     _on_signals(_stop)
     scratch = Scratch()
+    if not settings.workers and placement.most_workers(settings) == 1:
+        settings = replace(settings, workers=1)
     try:
         with contextlib.suppress(_Stopped):
             process.prepare(settings)
@@ -70,7 +73,7 @@ def _serve_alone(settings: Settings, ports: Ports, scratch: Scratch) -> None:
     catalog = Catalog(settings)
     lifecycle = Lifecycle(settings, catalog, scratch)
     banner = _start(settings, lifecycle, catalog, ports)
-    front_ends.run(catalog, LocalControl(lifecycle), ports, lambda: print(banner, flush=True))
+    front_ends.run(catalog, LocalControl(lifecycle), ports, lambda _: print(banner, flush=True))
 
 
 def _supervise(settings: Settings, ports: Ports, scratch: Scratch) -> None:
@@ -78,9 +81,13 @@ def _supervise(settings: Settings, ports: Ports, scratch: Scratch) -> None:
     lifecycle = Lifecycle(settings, supervisor, scratch)
     supervisor.reload = lifecycle.reload
     try:
-        supervisor.start()
+        process.import_engine()
+        if settings.workers:
+            supervisor.start(settings.workers)
         banner = _start(settings, lifecycle, supervisor, ports)
-        supervisor.open_ports()
+        if not supervisor.open_ports():
+            front_ends.run(supervisor.own, supervisor, ports, lambda _: print(banner, flush=True))
+            return
         print(banner, flush=True)
         while True:
             threading.Event().wait(1)

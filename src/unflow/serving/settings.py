@@ -115,6 +115,7 @@ class Settings:
     check_method_names: bool = False
 
     workers: int = 1
+    """With 0 the supervisor chooses, and gives each process settings with the number."""
     op_threads: int | None = None
     request_threads: int | None = None
     max_queue: int | None = None

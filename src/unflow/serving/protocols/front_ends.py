@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import uvloop
 
@@ -16,6 +16,8 @@ from unflow.serving.ports import Ports, listen
 from unflow.serving.protocols import connections, eas, observed, rest, sagemaker, web
 from unflow.serving.protocols.open_inference import http_routes as open_inference
 from unflow.serving.versions.catalog import Catalog
+
+OnOpen: TypeAlias = Callable[[connections.Server | None], None]
 
 _CLOSE: web.Headers = (connections.CLOSE,)
 _PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
@@ -72,12 +74,12 @@ async def _other(core: Core, request: web.Request) -> web.Reply:
     )
 
 
-def run(catalog: Catalog, control: Control, ports: Ports, on_open: Callable[[], None]) -> None:
+def run(catalog: Catalog, control: Control, ports: Ports, on_open: OnOpen) -> None:
     """Serve until SIGTERM or SIGINT, and then finish the requests that were accepted."""
     uvloop.new_event_loop().run_until_complete(_serve(Core(catalog, control), ports, on_open))
 
 
-async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
+async def _serve(core: Core, ports: Ports, on_open: OnOpen) -> None:
     settings, stop = core.settings, asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -93,7 +95,7 @@ async def _serve(core: Core, ports: Ports, on_open: Callable[[], None]) -> None:
         http = connections.Server(application(core), settings, ports.http)
         listen(ports.http, connections.BACKLOG)
         await http.start()
-    on_open()
+    on_open(http)
     await stop.wait()
     if settings.workers == 1:
         log.info("stopping")

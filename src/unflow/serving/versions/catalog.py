@@ -54,8 +54,8 @@ Statuses: TypeAlias = Mapping[str, Mapping[int, Status]]
 class Host(Protocol):
     """The place where versions are loaded: one process's catalog, or the supervisor of several."""
 
-    def load(self, source: Source) -> object:
-        """Make a version ready, without giving it traffic."""
+    def load(self, source: Source, private_copy: Callable[[], Source] | None = None) -> None:
+        """Make a version ready, without giving it traffic. `private_copy` gives files that stay."""
 
     def unload(self, source: Source) -> None: ...
 
@@ -80,10 +80,9 @@ class Catalog:
         self._checkers: dict[Source, Checker] = {}
         self._routes: dict[str, dict[int | str | None, Servable | int]] = {}
 
-    def load(self, source: Source) -> object:
+    def load(self, source: Source, private_copy: object = None) -> None:
         self.add(self.open(source, self.settings.op_threads))
         release_memory()
-        return None
 
     def open(
         self, source: Source, threads: int | None, allocate: Callable[[str, Array], Array] | None = None

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unflow.errors import Error, FileError
@@ -230,13 +230,26 @@ class Watcher:
 
     def _load(self, storage: Storage, version: int, origin: str, fingerprint: object) -> Source:
         path = origin if storage.remote else located(origin)
-        source, copy = Source(self.name, version, path, origin, next(_serials)), None
+        source = Source(self.name, version, path, origin, next(_serials))
+        copy: Path | None = None
+
+        def private_copy() -> Source:
+            nonlocal source, copy
+            if copy is None:
+                folder = self._scratch.new_copy()
+                try:
+                    source = replace(source, path=str(storage.copy(origin, folder)))
+                    self._scratch.keep(folder)
+                except BaseException:
+                    self._scratch.discard(folder)
+                    raise
+                copy = folder
+            return source
+
         try:
-            if storage.remote or self._settings.workers > 1 or is_packed(Path(path)):
-                copy = self._scratch.new_copy()
-                source = Source(self.name, version, str(storage.copy(origin, copy)), origin, source.serial)
-                self._scratch.keep(copy)
-            self._host.load(source)
+            self._host.load(
+                private_copy() if storage.remote or is_packed(Path(path)) else source, private_copy
+            )
             assets = Assets(path)
             if storage.fingerprint(origin) != fingerprint:
                 self._host.unload(source)

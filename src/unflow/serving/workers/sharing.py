@@ -1,13 +1,11 @@
 """How several workers serve a model without a copy of its weights or its state in each.
 
-Embeddings are read in place, so every worker maps the same file. But the back ends repack the weights of
-products and convolutions into memory of their own. A model with many of those is run by the supervisor
-alone, as is one with state: it takes milliseconds a call and does not hold the GIL meanwhile, so
-threads serve it as well as processes would.
+Embeddings are read in place, so every worker maps the same file. A version that `placement` gives to the
+supervisor is called there.
 """
 
+import fcntl
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +16,12 @@ import numpy as np
 from unflow import deadlines, proto
 from unflow.dtypes import Array
 from unflow.errors import Error
-from unflow.serving.servable import Servable, Source
-from unflow.serving.settings import MIB, Batching
+from unflow.serving.servable import Source
+from unflow.serving.settings import Batching
 from unflow.serving.workers import rpc
 from unflow.signatures import Signature, Signatures, TensorSpec
 
 _MIN_MAPPED_BYTES = 256 << 10
-_MAX_COPIED_BYTES = 16 * MIB
 
 
 def weights_folder(folder: str, source: Source) -> Path:
@@ -36,23 +33,16 @@ def mapped(folder: Path, name: str, array: Array) -> Array:
     if array.nbytes < _MIN_MAPPED_BYTES or array.dtype.hasobject:
         return array
     file = folder / hashlib.sha256(f"{name!r} {array.dtype} {array.shape}".encode()).hexdigest()
-    if not file.exists():
+    try:
         folder.mkdir(exist_ok=True)
-        partly = file.with_suffix(f".{os.getpid()}")
-        try:
-            array.tofile(partly)
-        except OSError as error:
-            raise Error(f"cannot write the shared weights; set TMPDIR: {error}", code="UNKNOWN") from None
-        partly.replace(file)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                array.tofile(partly := file.with_suffix(".partly"))
+                partly.replace(file)
+    except OSError as error:
+        raise Error(f"cannot write the shared weights; set TMPDIR: {error}", code="UNKNOWN") from None
     return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
-
-
-def belongs_to_supervisor(servable: Servable) -> bool:
-    """Whether a compiled model has state or large dense weights, so that only one process should run it."""
-    model = servable.model
-    if servable.may_have_state:
-        return True
-    return (model.dense_bytes if model.signatures else model.path.stat().st_size) > _MAX_COPIED_BYTES
 
 
 @dataclass(frozen=True)

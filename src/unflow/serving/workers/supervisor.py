@@ -1,18 +1,18 @@
 """Keeps several workers alive, each with the same versions loaded."""
 
 import contextlib
-import os
-import pickle
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from unflow import deadlines
+from unflow._process import memory
 from unflow.errors import Error
 from unflow.serving import ignored, metrics
 from unflow.serving.logs import log
@@ -20,75 +20,34 @@ from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports
 from unflow.serving.servable import Source
 from unflow.serving.settings import ModelConfig, Settings
-from unflow.serving.versions.catalog import Catalog, Routes, Statuses
+from unflow.serving.versions.catalog import Catalog, Routes, Statuses, release_memory
 from unflow.serving.versions.copies import Scratch
-from unflow.serving.workers import rpc, sharing, worker
+from unflow.serving.workers import balancing, placement, rpc, sharing, worker
+from unflow.serving.workers.member import Member
+from unflow.serving.workers.placement import Need
 
-# Not `multiprocessing`: a fork is unsafe beside threads, and a spawn would import the user's main module.
-_MAIN = f"import sys; from {worker.__name__} import main; main(*map(int, sys.argv[1:]))"
-_HUNG_SECONDS = 60
 _MAX_RESTART_PAUSE = 10
 
 
-class _Process:
-    """A worker process, as the supervisor sees it."""
-
-    def __init__(
-        self, options: worker.WorkerOptions, channel: socket.socket, workers_end: socket.socket
-    ) -> None:
-        self.remote = rpc.Remote(channel)
-        self.loaded: set[Source] = set()
-        self.counts: Snapshot = {}
-        """Its metrics, as of a second ago at most: they outlive it."""
-        self.collecting = threading.Lock()
-        ready, signal_ready = os.pipe()
-        arguments = [workers_end.fileno(), signal_ready]
-        inherited = [each for each in (*arguments, options.http_descriptor) if each is not None]
-        command = [sys.executable, "-P", "-c", _MAIN, *map(str, arguments)]
-        self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=inherited)
-        workers_end.close()
-        os.close(signal_ready)
-        assert self.child.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self.child.stdin.write(pickle.dumps(options))
-            self.child.stdin.flush()
-        os.read(ready, 1)  # Returns when the worker closes its end, by being ready or by dying.
-        os.close(ready)
-
-    def tell(self, method: str, *arguments: Any) -> Any:
-        """Call a quick method of the worker. One that does not answer is killed, and so replaced."""
-        try:
-            return self.remote.call(method, *arguments, patience=_HUNG_SECONDS)
-        except rpc.Gone:
-            self.child.kill()
-            return None
-
-    def load(self, source: Source, description: sharing.Description | None) -> bool:
-        """Have the worker load a version. Returns False if it is one that the supervisor must run."""
-        try:
-            done = self.remote.call(*(("link", source, description) if description else ("load", source)))
-        except rpc.Gone:
-            raise rpc.Gone("a worker ended while it was loading this version") from None
-        if done:
-            self.loaded.add(source)
-        return done
-
-    def unload(self, source: Source) -> None:
-        self.loaded.discard(source)
-        with contextlib.suppress(rpc.Gone):
-            self.remote.call("unload", source)
-
-
 class Supervisor:
-    """The `Host` of a server with workers. It runs the versions that they do not each load."""
+    """The `Host` of a server with workers. It compiles each version first, and runs those that they do not.
+
+    Unless the settings give their number, workers start with the first version that gains by them. If none
+    of the first config's does, the supervisor serves alone.
+    """
 
     def __init__(self, settings: Settings, scratch: Scratch, ports: Ports) -> None:
-        self._settings, self._scratch, self._folder, self._ports = settings, scratch, scratch.folder(), ports
+        self._settings, self._scratch, self._ports = settings, scratch, ports
         self.reload: Callable[[tuple[ModelConfig, ...]], None]
-        self._own = Catalog(settings)
+        self.own = Catalog(replace(settings, workers=settings.workers or 1))
+        self._chooses, self._is_alone = not settings.workers, False
+        self._folder = ""
+        self._needs: dict[Source, Need] = {}
+        """Of the versions that the workers run."""
+        self._placing = threading.Lock()
         self._lock = threading.Condition()
-        self._members: list[_Process] = []
-        self._started: list[_Process] = []
+        self._members: list[Member] = []
+        self._started: list[Member] = []
         self._sources: set[Source] = set()
         self._switched_off: dict[Source, list[str]] = {}
         self._routes: Routes = {}
@@ -97,24 +56,55 @@ class Supervisor:
         self._open = self._stopping = False
         self._failure: Error | None = None
 
-    def start(self) -> None:
-        for place in range(self._settings.workers):
+    def start(self, count: int) -> None:
+        self._settings, self._folder = replace(self._settings, workers=count), self._scratch.folder()
+        for place in range(count):
             threading.Thread(target=self._keep_alive, args=(place,), daemon=True).start()
         with self._lock:
-            self._lock.wait_for(lambda: self._failure or len(self._members) == self._settings.workers)
+            self._lock.wait_for(lambda: self._failure or len(self._members) == count)
         if self._failure:
             raise self._failure
 
-    def open_ports(self) -> None:
-        with self._lock:
-            self._open = True
-            for member in self._members:
-                member.tell("open_ports")
+    def open_ports(self) -> bool:
+        """Have the workers serve. Returns False if the caller must serve `own`, since they would not help."""
+        if self._chooses and not self._routes:  # Nothing is known of the models that will come.
+            with contextlib.suppress(Error):
+                self._reserve(None, Need())
+        with self._placing, self._lock:
+            if self._chooses and not self._needs and (self._routes or not self._members):
+                self._is_alone = True
+                self.own.route(self._routes)
+                self.own.announce(*self._announcement)
+            else:
+                self._open = True
+                for member in self._members:
+                    member.tell("open_ports")
+        if self._is_alone:
+            self._dismiss()
+        else:
+            threading.Thread(target=self._keep_balanced, daemon=True).start()
+        return self._open
+
+    def _keep_balanced(self) -> None:
+        while not self._stopping:
+            time.sleep(balancing.SECONDS)
+            crowds = {each: crowd for each in list(self._members) if (crowd := self._ask(each, "crowd"))}
+            for member, surplus in zip(crowds, balancing.surpluses(list(crowds.values()))):
+                if surplus:
+                    self._ask(member, "shed", surplus)
+
+    def _ask(self, member: Member, method: str, *arguments: Any) -> Any:
+        return None if self._stopping else member.tell(method, *arguments)
 
     def stop(self) -> None:
         self._stopping = True
         if self._ports.http:
             self._ports.http.close()
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        with self._lock:
+            self._stopping = True
         children = [each.child for each in self._started]
         for child in children:
             child.terminate()
@@ -136,7 +126,7 @@ class Supervisor:
                 channel, workers_end = socket.socketpair()
                 with channel, workers_end:
                     rpc.expose(self, channel)
-                    self._live(_Process(options, channel, workers_end))
+                    self._live(Member(options, channel, workers_end))
                 pause = 0.0
             except (Error, OSError) as error:
                 if self._stopping:
@@ -148,7 +138,7 @@ class Supervisor:
                 pause = min(2 * pause + 0.5, _MAX_RESTART_PAUSE)
             time.sleep(pause)
 
-    def _live(self, process: _Process) -> None:
+    def _live(self, process: Member) -> None:
         """Bring a worker into service, and collect its metrics until it ends."""
         self._started.append(process)
         try:
@@ -173,11 +163,14 @@ class Supervisor:
                 if process in self._members:
                     self._members.remove(process)
                     self._past_counts = metrics.merge([self._past_counts, process.counts])
+                    self._lock.notify_all()
 
-    def _join(self, process: _Process) -> None:
+    def _join(self, process: Member) -> None:
         """Bring a new worker up to date, while versions may come and go."""
         while True:
             with self._lock:
+                if self._stopping:
+                    raise rpc.Gone("the workers are stopping")
                 missing, stale = self._sources - process.loaded, process.loaded - self._sources
                 if not missing and not stale:
                     process.remote.call("route", self._routes)
@@ -197,25 +190,87 @@ class Supervisor:
                     if source in self._sources:
                         raise
 
-    def load(self, source: Source) -> None:
-        """Load a version in one worker at a time, so that the others serve at full speed meanwhile."""
+    def load(self, source: Source, private_copy: Callable[[], Source] | None = None) -> None:
         try:
-            while True:
-                with self._lock:
-                    self._lock.wait_for(lambda: self._members)
-                    behind = next((each for each in self._members if source not in each.loaded), None)
-                    if behind is None:
-                        self._sources.add(source)
-                        return
-                if not behind.load(source, self._describe(source)):
-                    shutil.rmtree(sharing.weights_folder(self._folder, source), ignore_errors=True)
-                    self._own.load(source)
+            if self._is_alone:
+                self.own.load(source)
+            elif (need := self._examine(source)) is None:
+                self._spread(source)
+            else:
+                self._give_to_workers(source, private_copy or (lambda: source), need)
         except Exception:
             self.unload(source)
             raise
 
+    def _examine(self, source: Source) -> Need | None:
+        """Compile a version. Returns what the workers would need for it, or None if it stays here."""
+        before = memory.used_memory() if self._chooses else 0
+        servable, need = self.own.open(source, self._settings.op_threads), None
+        if placement.belongs_to_supervisor(servable) or (
+            self._chooses and placement.gains_by_threads(servable)
+        ):
+            self.own.add(servable)
+        else:
+            need = placement.need_of(source.path, memory.used_memory() - before) if self._chooses else Need()
+        del servable
+        release_memory()
+        return need
+
+    def _give_to_workers(self, source: Source, private_copy: Callable[[], Source], need: Need) -> None:
+        try:
+            if self._chooses:
+                self._reserve(source, need)
+            # A worker that starts later must find the same files.
+            self._spread(private_copy(), placement.loads_at_once(need) if self._chooses else None)
+        except Error as error:
+            if not self._chooses:
+                raise
+            self.unload(source)
+            self.own.load(source)  # If the fault is the version's, this raises it too.
+            self._spread(source)
+            log.warning("%s runs in one process: %s", source, error)
+
+    def _reserve(self, source: Source | None, need: Need) -> None:
+        """Set memory aside for a version, and start the workers if it is the first. Raises if it is short."""
+        with self._placing:
+            if self._is_alone or self._stopping:
+                raise self._failure or Error("the server has no workers")
+            count = self._settings.workers
+            # The first version must leave room for the one that will replace it.
+            affordable = placement.affordable_workers(
+                sum(self._needs.values(), need) if count else need + need
+            )
+            if affordable < max(count, 2):
+                raise Error("there is too little memory for it in each worker", code="RESOURCE_EXHAUSTED")
+            if not count:
+                count = min(affordable, placement.most_workers(self._settings))
+                try:
+                    self.start(count)
+                except Error:
+                    self._dismiss()
+                    with self._lock:
+                        self._lock.wait_for(lambda: not self._members)
+                    raise
+                log.info("started %d workers", count)
+            if source:
+                self._needs[source] = need
+
+    def _spread(self, source: Source, most: int | None = None) -> None:
+        """Have each worker load a version, or link to it. While they serve, at most half do so at once."""
+        description, workers = self._describe(source), self._settings.workers
+        at_once = max(1, min(most or workers, workers // 2 if self._open else workers))
+        while True:
+            with self._lock:
+                self._lock.wait_for(lambda: self._members or description)
+                behind = [each for each in self._members if source not in each.loaded]
+                if not behind:
+                    self._sources.add(source)
+                    return
+            with ThreadPoolExecutor(at_once) as pool:
+                list(pool.map(lambda member: member.load(source, description), behind))
+
     def _describe(self, source: Source) -> sharing.Description | None:
-        if servable := self._own.servables.get(source):
+        if servable := self.own.servables.get(source):
             model = servable.model
             return sharing.Description(
                 model.signatures, model.signature_defs, servable.batching, servable.guessed_signature
@@ -226,35 +281,40 @@ class Supervisor:
         with self._lock:
             self._sources.discard(source)
             self._switched_off.pop(source, None)
+            self._needs.pop(source, None)
             members = [member for member in self._members if source in member.loaded]
         for member in members:
             member.unload(source)
-        if source in self._own.servables:
-            self._own.unload(source)
-        shutil.rmtree(sharing.weights_folder(self._folder, source), ignore_errors=True)
+        if source in self.own.servables:
+            self.own.unload(source)
+        if self._folder:
+            shutil.rmtree(sharing.weights_folder(self._folder, source), ignore_errors=True)
 
     def route(self, routes: Routes) -> None:
         with self._lock:
             self._routes = routes
+            if self._is_alone:
+                self.own.route(routes)
             for member in self._members:
                 member.tell("route", routes)
 
     def announce(self, statuses: Statuses, ready: bool) -> None:
         with self._lock:
             self._announcement = statuses, ready
+            if self._is_alone:
+                self.own.announce(statuses, ready)
             for member in self._members:
                 member.tell("announce", statuses, ready)
 
     def sample(self, name: str) -> dict[str, Any] | None:
         versions = self._routes[name].versions
-        if servable := self._own.servables.get(versions[max(versions)]):
+        if servable := self.own.servables.get(versions[max(versions)]):
             return servable.sample_request()
         return next((member.tell("sample", name) for member in self._members), None)
 
-    def _collect(self, process: _Process) -> None:
+    def _collect(self, process: Member) -> None:
         with process.collecting:  # An older count must not replace a newer one.
-            if not self._stopping:
-                process.counts = process.tell("snapshot") or process.counts
+            process.counts = self._ask(process, "snapshot") or process.counts
 
     # Workers call these methods, and `reload`.
 
@@ -279,7 +339,7 @@ class Supervisor:
         return self._switched_off.get(source, [])
 
     def call_model(self, source: Source, expiry: float | None, method: str, arguments: Sequence[Any]) -> Any:
-        servable = self._own.servables.get(source)
+        servable = self.own.servables.get(source)
         if servable is None:
             raise Error(f"{source} has been unloaded", code="UNAVAILABLE")
         deadlines.expiry.set(expiry)

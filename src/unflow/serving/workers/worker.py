@@ -11,6 +11,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic, process_time
 from typing import Any
 
 from unflow.errors import Error
@@ -18,11 +19,12 @@ from unflow.serving import ignored, metrics, process
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports
-from unflow.serving.protocols import front_ends
+from unflow.serving.protocols import connections, front_ends
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import ModelConfig, Settings
 from unflow.serving.versions.catalog import Catalog, release_memory
-from unflow.serving.workers import rpc, sharing
+from unflow.serving.workers import balancing, rpc, sharing
+from unflow.serving.workers.balancing import Crowd
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,14 @@ class Worker(Catalog):
         self.supervisor = rpc.Remote(channel)
         self.told_to_open, self.opened = threading.Event(), threading.Event()
         self.failure: Error | None = None
+        self.http: connections.Server | None = None
+        self._clocks = monotonic(), process_time()
 
-    def load(self, source: Source) -> bool:
-        """Load a version. Returns False, and keeps nothing, if the supervisor must run it."""
+    def load(self, source: Source, private_copy: object = None) -> None:
         allocate = partial(sharing.mapped, sharing.weights_folder(self._folder, source))
-        servable = self.open(source, self.settings.op_threads or self.settings.cores, allocate)
-        if keeps := not sharing.belongs_to_supervisor(servable):
-            self.add(servable)
-            self.switch_off(source, self.supervisor.call("switched_off", source))
-        del servable
+        self.add(self.open(source, self.settings.op_threads or self.settings.cores, allocate))
+        self.switch_off(source, self.supervisor.call("switched_off", source))
         release_memory()
-        return keeps
 
     def found_fault(self, source: Source, names: Sequence[str]) -> None:
         with contextlib.suppress(rpc.Gone):
@@ -65,18 +64,33 @@ class Worker(Catalog):
         if servable := self.servables.get(source):
             servable.model.compilation.switch_off(names)
 
-    def link(self, source: Source, description: sharing.Description) -> bool:
+    def link(self, source: Source, description: sharing.Description) -> None:
         """Serve a version that the supervisor runs."""
         model: Any = sharing.RemoteModel(self.supervisor, source, description)
         self.servables[source] = servable = Servable(source, model, self.settings)
         servable.batching, servable.guessed_signature = description.batching, description.guessed_signature
-        return True
 
     def open_ports(self) -> None:
         self.told_to_open.set()
         self.opened.wait()
         if self.failure:
             raise self.failure
+
+    def on_open(self, http: connections.Server | None) -> None:
+        self.http = http
+        self.opened.set()
+
+    def crowd(self) -> Crowd:
+        """Its load since it was last asked."""
+        (then, used), self._clocks = self._clocks, (monotonic(), process_time())
+        seconds = self._clocks[0] - then
+        busy = len(self.http.busy_connections(seconds)) if self.http else 0
+        return Crowd(busy, (self._clocks[1] - used) / seconds)
+
+    def shed(self, count: int) -> None:
+        """End so many busy connections with their next reply, so that their clients connect anew."""
+        for connection in self.http.busy_connections(balancing.SECONDS)[:count] if self.http else ():
+            connection.is_retiring = True
 
     def snapshot(self) -> Snapshot:
         return metrics.snapshot()
@@ -115,7 +129,7 @@ def main(channel_descriptor: int, ready_descriptor: int) -> None:
     http = None if options.http_descriptor is None else socket.socket(fileno=options.http_descriptor)
     try:
         ports = Ports(http, options.grpc_port, options.grpc_socket)
-        front_ends.run(worker, worker, ports, worker.opened.set)
+        front_ends.run(worker, worker, ports, worker.on_open)
     except Error as error:
         worker.failure = error
         worker.opened.set()
