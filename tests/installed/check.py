@@ -1,4 +1,7 @@
-"""Uses an installed unflow, without TensorFlow, on what `record.py` left: `check.py FOLDER`."""
+"""Uses an installed unflow on what `record.py` left: `check.py FOLDER [--beside-tensorflow]`.
+
+Without that flag, TensorFlow must be absent.
+"""
 
 import importlib.util
 import json
@@ -63,7 +66,22 @@ def check_commands(scratch):
         assert_same({name: [row[name] for row in scored] for name in answers}, answers)
 
 
-assert importlib.util.find_spec("tensorflow") is None
+def check_tensorflow():
+    """TensorFlow runs first, so that unflow finds its libraries and its protobuf messages loaded."""
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(str(model))
+    for signature, (inputs, answers) in cases.items():
+        tensors = {name: tf.constant(value) for name, value in inputs.items()}
+        got = loaded.signatures[signature](**tensors)
+        assert_same({name: tensor.numpy() for name, tensor in got.items()}, answers)
+    print(f"TensorFlow {tf.__version__} works")
+
+
+beside_tensorflow = "--beside-tensorflow" in sys.argv
+assert bool(importlib.util.find_spec("tensorflow")) == beside_tensorflow
+if beside_tensorflow:
+    check_tensorflow()
 check_calls(unflow.load(model))
 for name in ("sum.keras", "sum.h5"):
     assert_same(unflow.load(folder / name).predict({"x": [[1, 2]]}), {"y": [[21]]})

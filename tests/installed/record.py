@@ -38,7 +38,8 @@ def media(jpeg, png, packed, examples):
 
 
 image = rng.integers(0, 256, (16, 16, 3), np.uint8)
-example = tf.train.Example(features={"feature": {"age": {"int64_list": {"value": [41]}}}})
+example = tf.train.Example()
+example.features.feature["age"].int64_list.value.append(41)
 requests = {
     "serving_default": (rank, {"words": [b"tea", b"go|books12", b"x"], "price": [1.5, -0.3, 2.0]}),
     "media": (
