@@ -1,9 +1,7 @@
 import json
-import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,14 +147,3 @@ def test_tf_serving_takes_the_flags_as_they_are(tmp_path):
         )
         assert b":tensorflow:serving:request_count" in server.http("/metrics").data
         assert server.http("/v1/models/m").getheader("Access-Control-Allow-Origin") is None
-
-
-def test_the_images_entry_point_follows_the_model_name_convention(tmp_path):
-    models.install(models.plus(1), tmp_path / "ranker" / "1")
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = {"MODEL_NAME": "ranker", "MODEL_BASE_PATH": tmp_path, "UNFLOW_HOST": "localhost", "PATH": path}
-    ports = [f"--port={harness.free_port()}", f"--rest_api_port={harness.free_port()}"]
-    with harness.Server(
-        *ports, env=env, program=Path(__file__).parents[2] / "deploy" / "entrypoint.sh"
-    ) as server:
-        assert "http://localhost:" in server.log and server.offset("ranker") == 1

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from unflow._process.memory import limit_memory
 from unflow._process.terminal import shown, shown_lines
-from unflow.cli import checkpoint, export, inspect, predict, profile, serve, tf_serving, verify
+from unflow.cli import checkpoint, export, inspect, precompile, predict, profile, serve, tf_serving, verify
 from unflow.errors import Error
 
 _COMMANDS: dict[str, Any] = {
@@ -23,6 +23,7 @@ _COMMANDS: dict[str, Any] = {
     "checkpoint": checkpoint,
     "profile": profile,
     "verify": verify,
+    "precompile": precompile,
 }
 
 

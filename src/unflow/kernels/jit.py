@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 
 from unflow._process.gc_tuning import infrequent_gc
 from unflow.dtypes import DType
-from unflow.kernels import intrinsics
+from unflow.kernels import intrinsics, precompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,6 +62,8 @@ _SCALARS = {int: Parameter(np.int64, 0), float: Parameter(np.float64, 0), bool: 
 _ARRAY_FIELDS = ("meminfo", "parent", "nitems", "itemsize", "data", "shape", "strides")
 _unregistered: list[Callable[..., Any]] = []
 _lock = threading.Lock()
+KERNELS: list[Kernel] = []
+"""Every kernel of the modules imported so far."""
 
 
 def subroutine(function: F) -> F:
@@ -74,9 +77,15 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], allocates: bool) -> None:
         self._function, self._allocates = function, allocates
+        KERNELS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled(*arguments)
+
+    @property
+    def file_name(self) -> str:
+        """Its name among the precompiled kernels."""
+        return precompiled.file_name(self._function, _digest_of_kernels())
 
     @functools.cached_property
     @infrequent_gc()
@@ -94,7 +103,7 @@ class Kernel:
                 # Numba would watch the kernel's own file alone, and not those of its subroutines.
                 index = dispatcher._cache._cache_file
                 index._source_stamp = index._source_stamp, _digest_of_kernels()
-            if not _load_cached(dispatcher, signature):
+            if not self._load_stored(dispatcher, signature):
                 intrinsics.register()
                 while intrinsics.extensions:
                     intrinsics.extensions.pop()()
@@ -105,6 +114,25 @@ class Kernel:
                 _compile(dispatcher, signature)
         dispatcher.disable_compile()
         return dispatcher
+
+    def _load_stored(self, dispatcher: Any, signature: Any) -> bool:
+        """Load precompiled or cached machine code, and nothing else.
+
+        Numba's own way first imports its whole compiler and SciPy's BLAS, which takes 0.4 s and 50 MB.
+        This way uses its internals, so on any surprise the caller takes that way.
+        """
+        try:
+            from numba.core.compiler_lock import global_compiler_lock
+            from numba.core.runtime import rtsys
+
+            context, folder = dispatcher.targetctx, os.environ.get(precompiled.VARIABLE)
+            with global_compiler_lock:
+                rtsys.initialize(context)
+                found = folder and precompiled.load(Path(folder), self.file_name, context)
+                dispatcher.add_overload(found or dispatcher._cache._load_overload(signature, context))
+        except Exception:
+            return False
+        return True
 
     @functools.cached_property
     def entry_point(self) -> tuple[int, list[tuple[DType, int]], int]:
@@ -149,24 +177,6 @@ def _digest_of_kernels() -> str:
     return hashlib.sha256(
         b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
     ).hexdigest()
-
-
-def _load_cached(dispatcher: Any, signature: Any) -> bool:
-    """Load cached machine code and nothing else.
-
-    Numba's own way first imports its whole compiler and SciPy's BLAS, which takes 0.4 s and 50 MB.
-    This way uses its internals, so on any surprise the caller takes that way.
-    """
-    try:
-        from numba.core.compiler_lock import global_compiler_lock
-        from numba.core.runtime import rtsys
-
-        with global_compiler_lock:
-            rtsys.initialize(dispatcher.targetctx)
-            dispatcher.add_overload(dispatcher._cache._load_overload(signature, dispatcher.targetctx))
-    except Exception:
-        return False
-    return True
 
 
 def _compile(dispatcher: Any, signature: Any) -> None:

@@ -30,6 +30,11 @@ _STEPS: dict[np.ufunc, int] = {
 }
 _REDUCIBLE = {float32: float32, int32: int32, bool_: uint8}
 """The dtypes that kernels reduce, each with the one that they take it as."""
+_REDUCERS = {
+    (stored, ufunc): dense.reducer(stored, step)
+    for stored in _REDUCIBLE.values()
+    for ufunc, step in _STEPS.items()
+}
 
 
 def _worth_a_kernel(x: Array) -> bool:
@@ -101,8 +106,7 @@ def reduced(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], **options: Any) ->
         if inner < _LONG_ROW and (inner > 1 or length < _LONG_ROW or (ufunc is np.add and length < MANY)):
             out = np.empty(x.shape[: axes[0]] + x.shape[axes[-1] + 1 :], x.dtype)
             stored = _REDUCIBLE[x.dtype]
-            reduce = dense.reducer(stored, _STEPS[ufunc])
-            reduce(x.ravel().view(stored), length, inner, out.ravel().view(stored))
+            _REDUCERS[stored, ufunc](x.ravel().view(stored), length, inner, out.ravel().view(stored))
             return out
     if x.size > _LONG_SUM and ufunc is np.add and x.dtype == float32:
         is_pairwise = x.flags.c_contiguous and axes[0] == x.ndim - len(axes)

@@ -1,5 +1,6 @@
 """The addresses that the server listens on."""
 
+import contextlib
 import socket
 from dataclasses import dataclass
 
@@ -28,13 +29,21 @@ def reserve(settings: Settings) -> Ports:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        bound.bind((host, port))
-    except (OSError, TypeError) as error:  # The second is for a name that DNS cannot spell.
-        bound.close()
-        raise _unavailable(host, port, error) from None
+    """Bind a port. As for gRPC, `::` is every address of IPv4, and of IPv6 where the system has it."""
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
+    with contextlib.ExitStack() as on_failure:
+        try:
+            bound = on_failure.enter_context(
+                socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+            )
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if host == "::":
+                bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            bound.bind((host, port))
+        except (OSError, TypeError) as error:  # The second is for a name that DNS cannot spell.
+            raise _unavailable(host, port, error) from None
+        on_failure.pop_all()
     return bound
 
 

@@ -108,7 +108,7 @@ def _start(settings: Settings, lifecycle: Lifecycle, host: Host, ports: Ports) -
         )
     names = lifecycle.available()
     name = quote(names[0], safe="") if names else "NAME"
-    local = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    local = "127.0.0.1" if settings.host in ("", "0.0.0.0", "::") else settings.host
     lines = [f"Serving {shown(', '.join(names)) or 'no model yet'}"]
     if ports.grpc is not None:
         lines.append(f"  gRPC  {address(local, ports.grpc)}")
