@@ -216,3 +216,8 @@ def config(**models):
         for name, path, more in entries
     ]
     return "model_config_list {\n" + "\n".join(lines) + "\n}\n"
+
+
+def logging_config(prefix, rate=1):
+    collector = f'log_collector_config {{ filename_prefix: "{prefix}" }}'
+    return f"logging_config {{ {collector} sampling_config {{ sampling_rate: {rate} }} }}"

@@ -3,8 +3,11 @@
 import os
 import re
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
+
+from unflow.formats.files import list_folder
 
 _MOST_NAME_CHARACTERS = 100
 _NAME = re.compile(r"(.+)\.([^.]+)\.(-?\d+)\.(\d{8}T\d{6}Z-\d{6})-\d+\.tfrecord", re.DOTALL)
@@ -26,16 +29,19 @@ def new_path(prefix: str, model: str, version: int) -> str:
     return f"{prefix}.{name}.{version}.{datetime.now(UTC):%Y%m%dT%H%M%SZ-%f}-{os.getpid()}.tfrecord"
 
 
+def is_log_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
 def files_in(folder: str) -> list[LogFile]:
     """The log files in a folder, oldest first."""
-    names = sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else []
+    names = list_folder(Path(folder)) if os.path.isdir(folder or ".") else []
     parsed = filter(None, map(_NAME.fullmatch, names))
     files = [LogFile(os.path.join(folder, name.string), *name.groups()) for name in parsed]
     return sorted(files, key=lambda file: file.time)
 
 
 def find(path: str) -> list[LogFile]:
-    """The log files at a prefix, which may go on with `.MODEL` and `.VERSION`, or else those in a folder."""
-    return [file for file in files_in(os.path.dirname(path)) if file.path.startswith(f"{path}.")] or files_in(
-        path
-    )
+    """The log files in a folder, or else those at a prefix, which may go on with `.MODEL` and `.VERSION`."""
+    folder, start = os.path.split(f"{path}.")
+    return files_in(path) or [file for file in files_in(folder) if Path(file.path).name.startswith(start)]

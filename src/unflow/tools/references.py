@@ -61,7 +61,9 @@ class Log(Reference):
             raise InputError(
                 "a request in the log has no response. To use only its requests, give it as the input"
             )
-        return request.response, None
+        if call.signature.name:
+            return request.response, None
+        return {str(parse_port(name)): array for name, array in request.response.items()}, None
 
 
 class Service(Reference):

@@ -57,15 +57,10 @@ def _read_log(files: list[prediction_logs.LogFile], note: Callable[[str], object
         note(f"The log has the versions {', '.join(versions)}. For one alone, give {logs[0]}.{versions[-1]}")
     for file in files:
         try:
-            with open(file.path, "rb") as stream:
-                for record in read_records(stream):
-                    yield from _from_log(record)
-        except FileNotFoundError:
-            continue
-        except CutShort as error:
-            note(_TORN.format(error))
-        except DecodeError:
-            raise FileError(f"{file.path} holds something other than PredictionLog records") from None
+            yield from _read_file(Path(file.path), note)
+        except FileError:
+            if os.path.lexists(file.path):
+                raise
 
 
 def _read_file(path: Path, note: Callable[[str], object]) -> Iterator[Request]:
@@ -78,7 +73,7 @@ def _read_file(path: Path, note: Callable[[str], object]) -> Iterator[Request]:
             with opened(path) as stream:
                 read_header(stream)  # NumPy's own errors for a damaged one are of many kinds.
             yield Request(np.load(path, allow_pickle=False))
-        elif is_header(head):
+        elif is_header(head) or prediction_logs.is_log_name(path.name):
             for record in read_records(path):
                 yield from _from_log(record)
         elif suffix in (".json", ".jsonl", ".ndjson") or re.match(rb"(\xef\xbb\xbf)?\s*\{\s*\"", head):

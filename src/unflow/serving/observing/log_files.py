@@ -46,7 +46,7 @@ class LogFiles:
         self._files: dict[Stream, _File] = {}
 
     def append(self, stream: Stream, records: list[bytes]) -> None:
-        """Write framed records, and take each out of the list once it is in a file. Raises OSError."""
+        """Write framed records, and take each out of the list once it is in a file."""
         while records:
             if len(records[0]) > self._room:
                 self._start_portion(len(records[0]))

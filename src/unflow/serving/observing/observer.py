@@ -11,6 +11,8 @@ from unflow.serving.settings import Collector, Settings
 if TYPE_CHECKING:
     from unflow.serving.observing.tracing import Tracing
 
+_PROBES = ("ServerLive", "ServerReady")
+
 
 class Observer:
     """One process's access log and traces, of which at least one is on."""
@@ -32,7 +34,8 @@ class Observer:
     def finish(self, exchange: Exchange) -> None:
         """Record an exchange. Health checks and other requests that are for no API get no span."""
         exchange.ended = monotonic()
-        if not (self._tracing and exchange.entrypoint and self._tracing.spool.put(exchange)):
+        is_traced = exchange.entrypoint and exchange.api not in _PROBES
+        if not (self._tracing and is_traced and self._tracing.spool.put(exchange)):
             self._log(exchange)
 
     def _log(self, exchange: Exchange) -> None:

@@ -4,6 +4,7 @@ A record is made from the call of the model and not from the bytes that arrived,
 protocol brought the request.
 """
 
+import copy
 import dataclasses
 import io
 import os
@@ -19,7 +20,7 @@ from google.protobuf.message import DecodeError
 
 from unflow import proto
 from unflow.dtypes import Array, Tensors
-from unflow.errors import Error
+from unflow.errors import Error, FileError
 from unflow.formats import write_records
 from unflow.proto import serving as pb
 from unflow.serving.calls import Call
@@ -57,6 +58,9 @@ class _Sample:
     output_specs: Mapping[str, TensorSpec]
     time: float
 
+    def __post_init__(self) -> None:
+        self.inputs, self.outputs = _without_views(self.inputs), _without_views(self.outputs)
+
 
 class PredictionLog:
     """One process's writer of all models' prediction logs."""
@@ -81,8 +85,8 @@ class PredictionLog:
                 answer = call.reply(outputs)
                 try:
                     self._keep(sampling, servable, api, call, outputs)
-                except Exception:  # The log must not fail a request that has its answer.
-                    self.spool.count("failed")
+                except Exception as error:  # The log must not fail a request that has its answer.
+                    self.spool.lose("failed", 1, f"unexpected {type(error).__name__}")
                 return answer
 
             return dataclasses.replace(call, reply=reply)
@@ -93,18 +97,18 @@ class PredictionLog:
         self, sampling: Sampling, servable: Servable, api: str, call: Call[Any], outputs: Tensors
     ) -> None:
         inputs: Any = call.inputs
-        is_scanned = type(inputs) is ScannedRequest  # The log's own thread will decode it.
+        is_scanned = type(inputs) is ScannedRequest  # It holds its bytes twice. The log's thread decodes it.
         arrays = [
-            *([np.frombuffer(inputs.data, np.uint8)] if is_scanned else inputs.values()),
+            *([np.frombuffer(inputs.data, np.uint8)] * 2 if is_scanned else inputs.values()),
             *outputs.values(),
         ]
         if not all(isinstance(array, np.ndarray) for array in arrays):
-            self.spool.count("unsupported")
+            self.spool.lose("unsupported", 1, "a PredictionLog cannot hold a sparse or ragged value")
             return
         if isinstance(call.inputs, PackedInputs):
             arrays.append(call.inputs.buffer)
         if (size := _memory(arrays, self._largest)) > self._largest:
-            self.spool.count("too_large")
+            self.spool.lose("too_large", 1, f"each may take up to {self._largest:,} bytes in memory")
             return
         if signature := servable.signature_if_any(call.signature):
             specs = signature.inputs, signature.outputs
@@ -133,15 +137,15 @@ class PredictionLog:
             try:
                 write_records(framed := io.BytesIO(), [_record(sample, self._settings.tags or ("serve",))])
             except (Error, DecodeError):  # A model may take, as an example, bytes that are none.
-                self.spool.count("unsupported")
+                self.spool.lose("unsupported", 1, "a value does not fit a PredictionLog")
             else:
                 streams[sample.stream].append(framed.getvalue())
         for stream, records in streams.items():
             count = len(records)
             try:
                 self._files_at(stream.prefix).append(stream, records)
-            except OSError as error:
-                self.spool.lose("failed", len(records), f"cannot write at {stream.prefix}: {error.strerror}")
+            except (OSError, FileError) as error:
+                self.spool.lose("failed", len(records), f"cannot write at {stream.prefix}: {error}")
             self.spool.count("written", count - len(records))
 
     def _files_at(self, prefix: str) -> LogFiles:
@@ -159,6 +163,15 @@ def _memory(arrays: list[Array], limit: int) -> int:
     size = _BYTES_A_SAMPLE + sum(_BYTES_A_TENSOR + array.nbytes for array in arrays)
     size += _BYTES_A_STRING * sum(array.size for array in strings)
     return size if size > limit else size + sum(sum(map(len, array.flat)) for array in strings)
+
+
+def _without_views(tensors: Any) -> Any:
+    """With copies for views, which would keep a whole body or batch in memory, uncounted."""
+    if type(tensors) is ScannedRequest:
+        return tensors
+    own = copy.copy(tensors)
+    own.update({name: array.copy() for name, array in tensors.items() if array.base is not None})
+    return own
 
 
 def _record(sample: _Sample, tags: tuple[str, ...]) -> bytes:

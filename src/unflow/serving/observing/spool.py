@@ -29,6 +29,7 @@ class Spool(Generic[T]):
         self._items: deque[tuple[T, int]] = deque()
         self._room, self._lock = room, threading.Lock()
         self._filled, self._closing = threading.Event(), threading.Event()
+        self._reasons: dict[str, str] = {}
         self._warned_at: dict[str, float] = {}
         self._thread = threading.Thread(target=self._work, name=f"unflow-{name}", daemon=True)
         self._thread.start()
@@ -40,7 +41,7 @@ class Spool(Generic[T]):
                 self._room -= size
                 self._items.append((item, size))
         if not fits:
-            self.count("queue_full")
+            self.lose("queue_full", 1, "they come faster than they can be written")
         elif not self._filled.is_set():
             self._filled.set()
         return fits
@@ -49,11 +50,12 @@ class Spool(Generic[T]):
         metrics.log_records.add((self._name, outcome), records)
 
     def lose(self, outcome: str, records: int, reason: str) -> None:
-        """Count lost records, and say why once a minute. Only `write` calls this, since a log may block."""
+        """Count lost records, and say why once a minute. The thread says it, since a log may block."""
         self.count(outcome, records)
         if (now := time.monotonic()) > self._warned_at.get(outcome, -math.inf) + _WARNING_PAUSE:
             self._warned_at[outcome] = now
-            log.warning("records of the %s log are being dropped: %s", self._name, reason)
+            self._reasons[outcome] = reason
+            self._filled.set()
 
     def close(self, deadline: float) -> None:
         """Write what is waiting, until `time.monotonic()` reaches the deadline."""
@@ -62,7 +64,7 @@ class Spool(Generic[T]):
         self._thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
-        while self._items or not self._closing.is_set():
+        while self._items or self._reasons or not self._closing.is_set():
             self._filled.wait()
             self._closing.wait(_GATHER_SECONDS)
             self._filled.clear()
@@ -72,9 +74,15 @@ class Spool(Generic[T]):
                     self._write(self._take(started + _TURN_SECONDS))
                 except Exception as exception:
                     self.lose("failed", 1, as_error(exception).code)
+                self._warn()
                 self._closing.wait((time.thread_time() - started) * self._rest)
+            self._warn()
             if self._closing.is_set():
                 self._filled.set()
+
+    def _warn(self) -> None:
+        while self._reasons:
+            log.warning("records of the %s log are being dropped: %s", self._name, self._reasons.popitem()[1])
 
     def _take(self, until: float) -> Iterator[T]:
         while self._items:

@@ -10,7 +10,7 @@ from unflow.serving.observing.exchanges import Exchange
 from unflow.serving.observing.observer import Observer
 
 Application: TypeAlias = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
-GrpcHandler: TypeAlias = Callable[[Any, Any], Awaitable[bytes]]
+GrpcHandler: TypeAlias = Callable[..., Awaitable[bytes]]
 
 REQUEST_ID = b"x-request-id"
 _GRPC_REQUEST_ID = REQUEST_ID.decode()
@@ -24,10 +24,11 @@ def echoed(given: bytes) -> tuple[tuple[bytes, bytes], ...]:
     return ((REQUEST_ID, given),) if exchanges.is_request_id(given.decode("latin-1")) else ()
 
 
-def _begin(observer: Observer, method: str, client: str, headers: dict[str, Any]) -> Exchange:
+def _identity(observer: Observer, headers: dict[str, Any]) -> tuple[str, dict[str, str]]:
+    """A request's id, and the context of its trace."""
     carried = {name: headers[name] for name in observer.trace_headers if name in headers}
     context = {name: value for name, value in carried.items() if len(value) <= _LONGEST_TRACE_HEADER}
-    return Exchange(exchanges.request_id(headers.get(_GRPC_REQUEST_ID, "")), method, client, context)
+    return exchanges.request_id(headers.get(_GRPC_REQUEST_ID, "")), context
 
 
 def http(observer: Observer, application: Application) -> Application:
@@ -38,8 +39,9 @@ def http(observer: Observer, application: Application) -> Application:
         headers = {
             name.decode(): value.decode("latin-1") for name, value in scope["headers"] if name in wanted
         }
-        exchange = _begin(observer, scope["method"], (scope.get("client") or [""])[0], headers)
-        scope["headers"] = [*scope["headers"], (REQUEST_ID, exchange.request_id.encode())]
+        request_id, trace_context = _identity(observer, headers)
+        exchange = Exchange(request_id, scope["method"], (scope.get("client") or [""])[0], trace_context)
+        scope["headers"] = [*scope["headers"], (REQUEST_ID, request_id.encode())]
 
         async def send_noted(message: dict[str, Any]) -> None:
             exchange.http_status = message.get("status", exchange.http_status)
@@ -53,7 +55,7 @@ def http(observer: Observer, application: Application) -> Application:
             exchanges.current.reset(token)
             if exchange.http_status is None:
                 exchange.http_status, exchange.code = _CLIENT_LEFT, "CANCELLED"
-            elif not exchange.entrypoint and (exchange.method, exchange.http_status) == ("GET", 200):
+            elif not exchange.entrypoint and exchange.method == "GET" and exchange.http_status != 404:
                 exchange.path = scope["path"]  # Any other path is the client's own text.
             observer.finish(exchange)
 
@@ -63,22 +65,28 @@ def http(observer: Observer, application: Application) -> Application:
 def grpc(observer: Observer | None, method: str, handle: GrpcHandler) -> GrpcHandler:
     """A gRPC handler that gives the call's id back in its trailing metadata, and records the call."""
 
-    async def echo(requests: Any, context: Any) -> bytes:
+    async def answer(requests: Any, context: Any) -> bytes:
+        return await grpc_messages(observer, method, context, handle)(requests, context)
+
+    return answer
+
+
+def grpc_messages(observer: Observer | None, method: str, context: Any, handle: GrpcHandler) -> GrpcHandler:
+    """Give a gRPC call's id back. Returns `handle`, made to record each message of the call under that id."""
+    if observer is None:
         for name, value in context.invocation_metadata():
             if name == _GRPC_REQUEST_ID and exchanges.is_request_id(value):
                 context.set_trailing_metadata(((name, value),))
-        return await handle(requests, context)
+        return handle
+    peer = _PEER.fullmatch(unquote(context.peer()))
+    request_id, trace_context = _identity(observer, dict(context.invocation_metadata()))
+    context.set_trailing_metadata(((_GRPC_REQUEST_ID, request_id),))
 
-    if observer is None:
-        return echo
-
-    async def record(requests: Any, context: Any) -> bytes:
-        peer = _PEER.fullmatch(unquote(context.peer()))
-        exchange = _begin(observer, method, peer[1] if peer else "", dict(context.invocation_metadata()))
-        context.set_trailing_metadata(((_GRPC_REQUEST_ID, exchange.request_id),))
+    async def record(*arguments: Any) -> bytes:
+        exchange = Exchange(request_id, method, peer[1] if peer else "", trace_context)
         token = exchanges.current.set(exchange)
         try:
-            reply = await handle(requests, context)
+            reply = await handle(*arguments)
             exchange.response_bytes = len(reply)
             return reply
         finally:

@@ -13,7 +13,7 @@ from unflow.errors import Error, InputError
 from unflow.proto import open_inference as pb
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
-from unflow.serving.protocols import reports
+from unflow.serving.protocols import observed, reports
 from unflow.serving.protocols.open_inference import descriptions
 from unflow.serving.protocols.open_inference.grpc_methods import Methods
 from unflow.wire import request_limits
@@ -21,6 +21,7 @@ from unflow.wire.open_inference import proto_messages
 
 METHOD = "ModelStreamInfer"
 
+_FULL_NAME = f"{pb.GRPCInferenceService.full_name}/{METHOD}"
 _MOST_AT_ONCE = 16
 _HELD_BYTES = 4 << 20
 
@@ -44,8 +45,8 @@ class Streams:
         try:
             self._check_access(context)
         except Error as error:
-            self._core.count("", METHOD, "GRPC", monotonic(), error.code)
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+            await observed.grpc(self._core.observer, _FULL_NAME, self._refuse)(error, context)
+        answer = observed.grpc_messages(self._core.observer, _FULL_NAME, context, self._answer)
         waker = asyncio.Event()
         answers: deque[tuple[asyncio.Task[bytes], int]] = deque()
 
@@ -65,7 +66,7 @@ class Streams:
                     data, reading = reading.result(), None
                     if not (has_ended := data is grpc.aio.EOF):
                         earlier = answers[-1][0] if answers else None
-                        answers.append((begin(self._answer(data, context, earlier)), len(data)))
+                        answers.append((begin(answer(data, context, earlier)), len(data)))
                     data = earlier = None
                 elif self._core.draining and not answers:
                     await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
@@ -77,6 +78,10 @@ class Streams:
             self._wakers.discard(waker)
             for task in filter(None, [reading, *(task for task, _ in answers)]):
                 task.cancel()
+
+    async def _refuse(self, error: Error, context: Any) -> Any:
+        self._core.count("", METHOD, "GRPC", monotonic(), error.code)
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
 
     async def _answer(self, data: bytes, context: Any, earlier: asyncio.Task[bytes] | None) -> bytes:
         core, started, name, identifier = self._core, monotonic(), "", ""
@@ -99,6 +104,9 @@ class Streams:
                 )  # Its updates must be made in the order in which they were sent.
             expiry = started + (seconds if remaining is None else min(remaining, seconds))
             reply = proto_messages.in_stream(await self._methods.ModelInfer(request, expiry))
+        except asyncio.CancelledError:
+            core.count(name, METHOD, "GRPC", started, "CANCELLED")
+            raise
         except Exception as exception:
             code, message = (error := as_error(exception)).code, str(error)
             del error
