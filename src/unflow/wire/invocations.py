@@ -15,6 +15,7 @@ import orjson
 from unflow import dtypes
 from unflow.dtypes import Array, DType, Tensors
 from unflow.errors import InputError
+from unflow.formats.json_strings import is_b64
 from unflow.signatures import Signature
 from unflow.wire import json_predict, json_tensors, request_limits
 
@@ -42,7 +43,7 @@ def as_request(body: bytes) -> Any:
     if type(only) is dict and not _SERVING_KEYS.isdisjoint(only):
         return only
     first = only[0] if type(only) is list and only else None
-    is_batch = type(first) is list or (type(first) is dict and not json_tensors.is_b64(first))
+    is_batch = type(first) is list or (type(first) is dict and not is_b64(first))
     return {"instances": only if is_batch else [only]}
 
 
