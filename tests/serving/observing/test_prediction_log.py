@@ -29,6 +29,8 @@ from unflow.serving.settings import MIB, Sampling, Settings
 from unflow.serving.versions.catalog import Catalog
 
 EXAMPLE = {"features": {"feature": {"x": {"float_list": {"value": [4]}}}}}
+ZEROS = {"dtype": proto.DT_FLOAT, "tensor_shape": {"dim": [{"size": 1 << 30}]}}
+HUGE = pb.PredictionLog(predict_log={"request": {"inputs": {"x": ZEROS}}})
 
 
 def test_each_protocol_and_method_is_logged_and_verifies(watched, tmp_path):
@@ -225,6 +227,7 @@ def test_verify_reads_what_a_crash_left(servable, tmp_path):
         (lambda path: Path(path).write_bytes(b"other data, not records"), "not an uncompressed TFRecord"),
         (lambda path: write_records(path, [b"\xff"]), "PredictionLog"),
         (lambda path: write_records(path, [b""]), "no PredictionLog"),
+        (lambda path: write_records(path, [HUGE.SerializeToString()]), "does not hold requests"),
     ],
 )
 def test_verify_names_a_file_of_the_log_that_it_cannot_read(tmp_path, make, message):

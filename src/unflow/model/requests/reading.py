@@ -24,6 +24,8 @@ from unflow.formats.weights import read_checkpoint
 
 Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _TORN = "{}, which is left out. A log ends so after a crash, or while it is being written."
+_MOST_IMPLIED_BYTES = 256 << 20
+"""For values that a request states and does not hold, as the server's default limit is."""
 _SPACE = re.compile(r"\s*")
 
 
@@ -124,7 +126,12 @@ def _from_json(document: Any) -> Request:
 
 
 def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
-    return {name: np.array(proto.to_array(tensor)) for name, tensor in tensors.items()}
+    arrays, room = {}, _MOST_IMPLIED_BYTES
+    for name, tensor in tensors.items():
+        array = arrays[name] = np.require(proto.to_array(tensor, max_filled_bytes=room), requirements="CWA")
+        if array.size > tensor.ByteSize():
+            room -= array.nbytes
+    return arrays
 
 
 def _from_log(record: bytes) -> Iterator[Request]:
@@ -154,6 +161,8 @@ def _from_log(record: bytes) -> Iterator[Request]:
 def _from_examples(given: Any, model_spec: Any, result: Any) -> Request:
     context = given.example_list_with_context.context.SerializeToString()
     examples = given.example_list.examples or given.example_list_with_context.examples
+    if len(context) * len(examples) > _MOST_IMPLIED_BYTES:
+        raise InputError(f"the context, once for each of {len(examples)} examples, is too large")
     serialized = np.array([context + example.SerializeToString() for example in examples], object)
     request = Request({"inputs": serialized}, model_spec.signature_name)
     if regressions := getattr(result, "regressions", None):
