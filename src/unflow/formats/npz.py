@@ -97,8 +97,8 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
     try:
         first = npy.read_magic(stream) == (1, 0)
         shape, by_columns, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
-    except (SyntaxError, TypeError, RecursionError, tokenize.TokenError) as error:
-        raise ValueError(f"its header cannot be parsed: {error}") from None
+    except (ValueError, SyntaxError, TypeError, RecursionError, tokenize.TokenError):
+        raise ValueError("its header cannot be parsed") from None
     return tuple(map(int, shape)), by_columns, dtype  # NumPy lets True pass for a size.
 
 

@@ -30,7 +30,7 @@ class Interpreter:
                 try:
                     results = self.evaluate(apply, operands)
                 except Exception as error:
-                    raise apply.node.blame(error) from error.__cause__
+                    raise apply.node.blame(error, operands) from error.__cause__
                 self.values.update(zip(apply.outputs, results))
                 if self._observer:
                     self._observer(apply, operands, results)

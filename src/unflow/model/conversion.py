@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,24 @@ def convert(name: str, value: Any, dtype: DType | None) -> Array:
             return _convert(value, dtype)
     except (InputError, ValueError, TypeError, OverflowError) as error:
         wanted = "a tensor" if dtype is None else dtypes.name_of(dtype)
-        raise InputError(f"input {name!r} must be {wanted}: {error}") from None
+        reason = error if isinstance(error, InputError) else _why_not_an_array(value, error)
+        raise InputError(f"input {name!r} must be {wanted}: {reason}") from None
+
+
+def _why_not_an_array(value: Any, error: Exception) -> str:
+    """NumPy's own words are about its arrays' insides."""
+    if isinstance(error, UnicodeError):
+        return "it holds text that is not valid Unicode"
+    if isinstance(error, OverflowError):
+        return "it holds a number that does not fit"
+    try:
+        items = np.asarray(value, object).ravel().tolist()
+    except (ValueError, TypeError):
+        items = [value]
+    if any(isinstance(item, list | tuple | np.ndarray) for item in items):
+        return "its rows differ in length"
+    odd = next((item for item in items if not isinstance(item, numbers.Number)), None)
+    return "it holds a number that does not fit" if odd is None else f"it holds a {type(odd).__name__}"
 
 
 def _convert(value: Any, dtype: DType | None) -> Array:
@@ -84,9 +102,8 @@ def flatten(name: str, value: Any, spec: TensorSpec) -> list[Any]:
     if spec.layout == "sparse":
         if not isinstance(value, Sparse):
             raise InputError(f"input {name!r} is sparse: pass unflow.Sparse(indices, values, dense_shape)")
-        empty = np.size(value.indices) == 0
-        indices = np.zeros((0, np.size(value.dense_shape)), np.int64) if empty else value.indices
-        return [indices, value.values, value.dense_shape]
+        indices, shape = (convert(name, part, dtypes.int64) for part in (value.indices, value.dense_shape))
+        return [indices if indices.size else np.zeros((0, shape.size), np.int64), value.values, shape]
     splits = []
     while isinstance(value, Ragged):
         splits.append(value.row_splits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from time import monotonic
@@ -39,6 +40,7 @@ from unflow.signatures import format_shape
 log = logging.getLogger("unflow")
 
 _MOST_LAYOUTS = 1024
+_MOST_NAMED = 5
 _MOST_SPECIALIZED_BYTES = 1 << 30
 """A larger call gets no program for its shapes, since that may hold constants as large as its tensors."""
 BATCH = "batch"
@@ -148,7 +150,7 @@ class Entry:
                 raise self._explain(error, variant, values) from error.__cause__
 
     def _explain(self, cause: Exception, variant: Variant, values: Sequence[Array]) -> Error:
-        """The error for a failed run, which names any input whose shape is not the declared one."""
+        """The error for a failed run, which names any input whose shape may be at fault."""
         error = variant.plan.blame(cause) if variant.plan else Origin("", "").blame(cause)
         if error.code != "INVALID_ARGUMENT":
             return error
@@ -160,10 +162,15 @@ class Entry:
             for feed, value in zip(self.feeds, values)
             if not _conforms(value.shape, feed.shape)
         ]
-        if not odd:
+        if odd:
+            explained = InputError(f"{'; '.join(odd)}, and the model cannot take that: {error}")
+        elif unequal := _unequal_rows(self.feeds, values):
+            explained = InputError(f"{error}. The inputs differ in their number of rows: {unequal}")
+        else:
             return error
-        explained = InputError(f"{'; '.join(odd)}, and the model cannot take that: {error}")
         explained.node = error.node
+        for note in getattr(error, "__notes__", ()):
+            explained.add_note(note)
         return explained
 
     def variant_for(self, arrays: Sequence[Array]) -> Variant:
@@ -351,6 +358,22 @@ class Entry:
             for feed, value in zip(self.feeds, values)
         }
         return self.evaluator.run(self.schedule, [by_port[port] for port in self.schedule.fed])
+
+
+def _unequal_rows(feeds: Sequence[Feed], values: Sequence[Array]) -> str | None:
+    """The inputs by their open first sizes, rarest first, if those differ. Some models do take such."""
+    parts = Counter(feed.name for feed in feeds)  # A sparse or ragged input has several.
+    by_size: dict[int, list[str]] = {}
+    for feed, value in zip(feeds, values):
+        if parts[feed.name] == 1 and value.ndim and not (feed.shape and feed.shape[0] is not None):
+            by_size.setdefault(len(value), []).append(repr(feed.name))
+    if len(by_size) < 2:
+        return None
+    groups = []
+    for size, names in sorted(by_size.items(), key=lambda each: len(each[1])):
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        groups.append(f"{', '.join(names[:_MOST_NAMED])}{more} {'have' if names[1:] else 'has'} {size}")
+    return "; ".join(groups)
 
 
 def can_run_again(block: Block, uses_state: bool) -> bool:

@@ -276,8 +276,8 @@ def _convert(values: ArrayLike) -> Array:
         array = np.asarray(values)
     except UnicodeError:  # Bytes among text.
         return np.array(values, object)
-    except ValueError as error:
-        raise Error(f"the value is not an array: {error}") from None
+    except ValueError:
+        raise Error("the value is not an array: its rows differ in length or in depth") from None
     # NumPy's own string dtypes drop trailing zero bytes.
     return np.array(values, object) if array.dtype.kind in "SU" else array
 

@@ -249,7 +249,10 @@ def _as_array(value: Any) -> Array:
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    array = np.asarray(value, object if isinstance(first, str | bytes) else None)
+    try:
+        array = np.asarray(value, object if isinstance(first, str | bytes) else None)
+    except ValueError:
+        raise InputError("its rows differ in length or in depth") from None
     return np.asarray(value, object) if array.dtype.kind in "SU" else array
 
 

@@ -152,7 +152,7 @@ class Evaluator:
             outputs: Any = self._invoke_from(registry.callers.get(), node, op, *inputs)
         except Exception as cause:
             if trace is None:
-                raise node.origin.blame(cause) from cause.__cause__
+                raise node.origin.blame(cause, inputs) from cause.__cause__
             trace.discard_effects(start)
             trace.node = node.origin
             if trace.feedback and type(cause) is CannotStage and not is_typed(*inputs):

@@ -134,7 +134,7 @@ class Plan:
     def blame(self, error: Exception) -> Error:
         if isinstance(error, CompilerFault):
             raise error
-        return self._source.origin(error.__traceback__).blame(error)
+        return self._source.blame(error)
 
 
 def _plan_with_python_loops(options: Options, block: Block, context: Context) -> Plan:

@@ -68,7 +68,7 @@ class CallSites:
         if apply.outputs:
             call = f"{body.targets(apply.outputs) if apply.many else body.define(apply.outputs[0])} = {call}"
         with self._timed(body, apply, apply.operands):
-            body.line(call, apply.node)
+            body.line(call, apply.node, apply.operands)
         for output in apply.outputs:
             name = body.name(output)
             if not output.type.shape:  # NumPy may have returned a bare scalar.

@@ -9,21 +9,28 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unflow import deadlines
-from unflow.errors import Origin
+from unflow.errors import Error, Origin
 from unflow.ir.values import Staged, Tensor, as_tensor
+
+
+class _Site(NamedTuple):
+    """The node that a line comes from, and the names of its operands there."""
+
+    node: Origin
+    operands: tuple[str, ...]
 
 
 class Source:
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._origins: list[Origin | None] = []
+        self._origins: list[_Site | None] = []
         self._namespace: dict[str, Any] = {"as_tensor": as_tensor, "check_deadline": deadlines.check}
         self._constants: dict[int, str] = {}
         self._serials = itertools.count()
@@ -54,14 +61,14 @@ class Source:
         self._lines.clear()
         return self._namespace[name]
 
-    def origin(self, traceback: TracebackType | None) -> Origin:
-        """The node of the innermost line that has one."""
-        origin = Origin("", "")
-        while traceback is not None:
-            if traceback.tb_frame.f_globals is self._namespace:
-                origin = self._origins[traceback.tb_lineno - 1] or origin
-            traceback = traceback.tb_next
-        return origin
+    def blame(self, error: Exception) -> Error:
+        """The error, as that of the innermost line that has a node."""
+        node, operands = Origin("", ""), []
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is self._namespace and (site := self._origins[line - 1]):
+                values = frame.f_locals
+                node, operands = site.node, [values.get(x, self._namespace.get(x)) for x in site.operands]
+        return node.blame(error, operands)
 
 
 class Body:
@@ -70,14 +77,14 @@ class Body:
     def __init__(self, source: Source) -> None:
         self.source, self.constant = source, source.constant
         self.lines: list[str] = []
-        self.origins: list[Origin | None] = []
+        self.origins: list[_Site | None] = []
         self._names: dict[Staged, str] = {}
         self._spare: list[str] = []
         self._depth = 0
 
-    def line(self, text: str, origin: Origin | None = None) -> None:
+    def line(self, text: str, origin: Origin | None = None, operands: Iterable[Tensor] = ()) -> None:
         self.lines.append("    " * self._depth + text)
-        self.origins.append(origin)
+        self.origins.append(origin and _Site(origin, tuple(map(self.name, operands))))
 
     @contextlib.contextmanager
     def under(self, header: str) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Reads requests from dicts, from files of several formats, and from a server's prediction log."""
 
 import json
+import math
 import os
 import re
 import warnings
@@ -73,7 +74,11 @@ def _read_file(path: Path, note: Callable[[str], object]) -> Iterator[Request]:
             yield Request(dict(read_checkpoint(path)))
         elif suffix == ".npy":
             with opened(path) as stream:
-                read_header(stream)  # NumPy's own errors for a damaged one are of many kinds.
+                shape, _, dtype = read_header(stream)
+                if dtype.hasobject:
+                    raise ValueError("it holds pickled objects, which could run code")
+                if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size - stream.tell():
+                    raise ValueError("its size does not fit its shape")
             yield Request(np.load(path, allow_pickle=False))
         elif is_header(head) or prediction_logs.is_log_name(path.name):
             for record in read_records(path):
