@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from unflow.batch import readers, results
 from unflow.batch.inputs import Part
+from unflow.batch.padding import fillers
 from unflow.batch.readers.binary import FILE_COLUMN
 from unflow.batch.readers.rows import WHOLE_COLUMN, Problem, Request, Rows
 from unflow.batch.settings import Settings
@@ -70,6 +71,7 @@ class Scorer:
         known = [want.name for want in (*caller.inputs, *caller.features)]
         if unknown := [name for name in settings.renamed if name not in known]:
             raise InputError(f"--column: the model has no input {unknown[0]!r}. It takes {known}")
+        self.padding = fillers(caller, settings.padding)
         if not known:
             raise InputError(f"{caller.entry.what} has no inputs")
         if both := [name for name in settings.keep if name in caller.outputs]:
@@ -204,7 +206,10 @@ class _Task:
     ) -> None:
         self.caller, self.settings, self.name, self.rows = scorer.caller, scorer.settings, name, rows
         self.columns, self.batch, self.chosen, self.problems = columns, batch, chosen, problems
-        self.dialect = Dialect(rows.decimal, self.settings.missing, self.settings.list_separator)
+        settings = scorer.settings
+        self.dialect = Dialect(
+            rows.decimal, settings.missing, settings.list_separator, scorer.padding, settings.pads_start
+        )
         self.scores: list[tuple[Array, dict[str, pa.Array]]] = []
 
     def run(self) -> Scored:

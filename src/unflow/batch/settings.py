@@ -25,3 +25,6 @@ class Settings:
     decimal: str | None = None
     missing: float | None = None
     list_separator: str | None = None
+    padding: Mapping[str, str] = field(default_factory=dict)
+    """The text of the value that fills each input's short lists. The empty name stands for every input."""
+    pads_start: bool = False

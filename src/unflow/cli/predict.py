@@ -53,6 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decimal", metavar="MARK", choices=(".", ","), help="the decimal mark (as the numbers show)")
     add("--missing", metavar="NUMBER", type=float, help="stands in for missing numbers; may be nan")
     add("--list-separator", metavar="TEXT", help="between the values of a cell that holds several")
+    what = (
+        "fill short lists up to the model's length, with this value (0, or the empty string); may be repeated"
+    )
+    pad = {"nargs": "?", "const": ("", "0"), "type": _padding, "action": "append", "default": []}
+    add("--pad", metavar="[INPUT=]VALUE", **pad, help=what)  # type: ignore[arg-type]
+    add("--pad-start", action="store_true", help="put the padding before the values, and not after them")
 
     add = parser.add_argument_group("running").add_argument
     add("--batch-size", metavar="ROWS", type=options.positive, help="rows in a call (512, fewer if large)")
@@ -75,6 +81,17 @@ def _mapping(text: str) -> tuple[str, tuple[str, ...]]:
     return name.strip().removesuffix(":0"), options.tags(columns)
 
 
+def _padding(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if equals and name.strip():
+        return name.strip().removesuffix(":0"), value
+    try:
+        float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor INPUT=VALUE") from None
+    return "", text
+
+
 def _encoding(text: str) -> str:
     try:
         "".encode(text)
@@ -94,6 +111,8 @@ def run(arguments: argparse.Namespace) -> None:
     output = None if arguments.output == "-" else arguments.output
     if arguments.actors and not arguments.ray:
         raise Error("--actors needs --ray")
+    if arguments.pad_start and not arguments.pad:
+        raise Error("--pad-start needs --pad")
     if arguments.output_format == "parquet" and not output and sys.stdout.isatty():
         raise Error("Parquet is not for a terminal: give --output")
     # Collecting among the modules and the compiler's objects would take a fifth of the start and the exit.
@@ -121,6 +140,8 @@ def run(arguments: argparse.Namespace) -> None:
         decimal=arguments.decimal,
         missing=arguments.missing,
         list_separator=arguments.list_separator,
+        padding=dict(arguments.pad),
+        pads_start=arguments.pad_start,
     )
     destination = job.Destination(
         output,

@@ -47,11 +47,14 @@ def by_row(splits: Sequence[Array]) -> Iterator[None]:
 
 def read_cells(column: pa.Array, want: Want, dialect: Dialect) -> Cells:
     several = want.shape is None or None in want.shape or math.prod(want.shape) != 1  # type: ignore[arg-type]
+    filler = dialect.padding.get(want.name) if want.shape else None
     if is_text(column.type) and several and not (want.shape is None and want.dtype.hasobject):
         column, dialect = _lists_in_text(column, want, dialect)
+    if filler is not None and not is_list(column.type):
+        column = _as_lists(column)
     splits: list[Array] = []
     while is_list(column.type):
-        if column.null_count and want.shape != (None,):
+        if column.null_count and want.shape != (None,) and filler is None:
             with by_row(splits):
                 refuse(to_numpy(column.is_null()), column, "the list is missing")
         lengths = pc.list_value_length(column)
@@ -59,7 +62,41 @@ def read_cells(column: pa.Array, want: Want, dialect: Dialect) -> Cells:
         column = plain(column.flatten())
     with by_row(splits):
         values = _strings(column) if want.dtype.hasobject else read_numbers(column, want.dtype, dialect)
-    return Cells(values, tuple(splits))
+    cells = Cells(values, tuple(splits))
+    return cells if filler is None else _padded(cells, want.shape or (), filler, dialect.pads_start)
+
+
+def _as_lists(column: pa.Array) -> pa.Array:
+    """Each cell as a list of itself, or as an empty list if it is empty."""
+    present = to_numpy(column.is_valid())
+    if is_text(column.type):
+        present = present & (to_numpy(pc.binary_length(column).fill_null(0)) > 0)
+    return pa.LargeListArray.from_arrays(splits_of(present), column.filter(present))
+
+
+def _padded(cells: Cells, shape: Sequence[int | None], filler: Array, at_start: bool) -> Cells:
+    """The cells with each short list filled up to the size of its axis. A long one stays, to be refused."""
+    sizes, levels = list(shape), list(cells.splits)
+    while len(sizes) > len(levels) and not levels[-1][-1]:  # Empty lists do not show their depth.
+        levels.append(np.zeros(1, np.int64))
+    while len(sizes) > len(levels) and 1 in sizes:  # A flat list may stand for [n, 1].
+        sizes.remove(1)
+    if len(sizes) != len(levels):
+        return cells
+    # For each item of a level, its place among those that were read, or -1 if it is padding.
+    sources, padded = np.arange(len(cells.splits[0]) - 1), []
+    for splits, size in zip(levels, sizes):
+        starts, lengths = splits[sources], np.append(np.diff(splits), 0)[sources]
+        full = np.maximum(lengths, size or 0)
+        padded.append(splits_of(full))
+        first = padded[-1][:-1] + (full - lengths) * at_start
+        within = np.arange(padded[-1][-1]) - first.repeat(full)
+        sources = np.where((within >= 0) & (within < lengths.repeat(full)), starts.repeat(full) + within, -1)
+    if filler.dtype.hasobject:
+        values = pa.concat_arrays([cells.values, pa.array([filler.item()], pa.binary())])
+    else:
+        values = np.append(cells.values, filler)
+    return Cells(values.take(sources % len(values)), tuple(padded))
 
 
 def _strings(values: pa.Array) -> pa.Array:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import decimal
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +30,9 @@ class Dialect(NamedTuple):
     """Stands in for a missing number."""
     separator: str | None = None
     """The text between the values of a cell that holds several."""
+    padding: Mapping[str, Array] = MappingProxyType({})
+    """For some inputs or features, the value that fills their short lists up to the declared length."""
+    pads_start: bool = False
 
 
 def shown(value: Any) -> str:
