@@ -4,7 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+import unflow
+from fuzz.packing import SCRATCH
 from unflow import proto
+from unflow.serving.servable import Servable, Source
+from unflow.serving.settings import Settings
 
 INPUTS = {
     "floats": np.float32([[0.5, -2]]),
@@ -32,3 +36,9 @@ def write_echo_model(folder: Path) -> Path:
     signatures["classify"].outputs["scores"].name = "scores:0"
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
     return folder
+
+
+def echo_servable() -> Servable:
+    model = unflow.load(write_echo_model(SCRATCH), threads=1, shared=["words"])
+    settings = Settings(max_request_bytes=1 << 20, shared_inputs=(("", "words"),))
+    return Servable(Source("echo", 1, str(SCRATCH), str(SCRATCH), 0), model, settings)

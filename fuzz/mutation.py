@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
@@ -14,6 +15,15 @@ INTEGERS = [0, 1, -1, 2, -2, 3, 7, 65, 255, 256, 1 << 20, 2**31 - 1, -(2**31), 1
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, math.inf, math.nan]
 _PIECES = [b"\x00", b"\x01", b"\x7f", b"\x80", b"\xff", b"\xff\xff\xff\xff\x07", b"\xff" * 9 + b"\x01"]
 _DECORATIONS = ["^{}", "{}:1", "{}:7", "{}:output", "{}:z:0", "{}:", "../{}", "/{}", "{}\0", ""]
+_JSON_TOKEN = rb'"[^"]*"|[-+.\w]+|\[[^\[\]]*\]|\{[^{}]*\}'
+_JSON_VALUES = [
+    *(b"%d" % number for number in INTEGERS),
+    *b"1e999 -0.0 1.5 NaN -Infinity true null [] [[]] {}".split(),
+    *b'"" "\\ud800" "\\u0000" {"b64":"YQ"} {"b64":1}'.split(),
+    b"9" * 5000,
+    b"[" * 40 + b"1" + b"]" * 40,
+    b"[" * 2000 + b"]" * 2000,
+]
 
 
 def mutate_bytes(data: bytes, rng: Random) -> bytes:
@@ -117,3 +127,16 @@ def _change(message: Message, field: FieldDescriptor, value: Any, rng: Random) -
 def _copy(value: Any) -> Any:
     """A message may be put inside itself."""
     return type(value).FromString(value.SerializeToString()) if isinstance(value, Message) else value
+
+
+def mutate_json(data: bytes, rng: Random) -> bytes:
+    """Replace a value by an extreme one, or by another from the same text."""
+    tokens = [
+        found
+        for at in range(3)
+        if (found := re.compile(_JSON_TOKEN).search(data, rng.randrange(len(data) + 1)))
+    ]
+    if not tokens:
+        return mutate_bytes(data, rng)
+    old = tokens[0]
+    return data[: old.start()] + rng.choice([rng.choice(_JSON_VALUES), tokens[-1][0]]) + data[old.end() :]

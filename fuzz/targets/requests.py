@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -11,39 +10,24 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import unflow
-from fuzz.echo import write_echo_model
+from fuzz.echo import echo_servable
 from fuzz.kernels import interpret_kernels
-from fuzz.mutation import INTEGERS, mutate_bytes, mutate_message
-from fuzz.packing import SCRATCH
+from fuzz.mutation import mutate_json, mutate_message
 from unflow import proto
 from unflow.proto import serving as pb
 from unflow.proto.request_views import ExamplesRequest, ServingRequest
 from unflow.serving import calls, proto_calls
 from unflow.serving.protocols import eas, json_calls
-from unflow.serving.servable import Servable, Source
-from unflow.serving.settings import Settings
+from unflow.serving.servable import Servable
 from unflow.wire import json_numbers, json_tensors, proto_tensors, request_limits
 from unflow.wire.scanned_requests import Reader
 
 interpret_kernels()
 request_limits.HARMLESS_BYTES = 0  # So that its kernels see these small bodies.
 
-_LIMIT = 1 << 20
-_SERVABLE = Servable(
-    Source("echo", 1, str(SCRATCH), str(SCRATCH), 0),
-    unflow.load(write_echo_model(SCRATCH), threads=1),
-    Settings(max_request_bytes=_LIMIT),
-)
+_SERVABLE = echo_servable()
+_LIMIT = _SERVABLE.settings.max_request_bytes
 _READERS = {name: Reader(each.inputs) for name, each in _SERVABLE.signatures.items() if name != "classify"}
-_TOKEN = rb'"[^"]*"|[-+.\w]+|\[[^\[\]]*\]|\{[^{}]*\}'
-_VALUES = [
-    *(b"%d" % number for number in INTEGERS),
-    *b"1e999 -0.0 1.5 NaN -Infinity true null [] [[]] {}".split(),
-    *b'"" "\\ud800" "\\u0000" {"b64":"YQ"} {"b64":1}'.split(),
-    b"9" * 5000,
-    b"[" * 40 + b"1" + b"]" * 40,
-    b"[" * 2000 + b"]" * 2000,
-]
 
 
 def _scanned(request: Any, kind: Any) -> None:
@@ -137,10 +121,4 @@ def mutate(data: bytes, rng: Random) -> bytes:
     choice = sum(data[:1]) % len(_CALLS)
     if choice < len(_MESSAGES):
         return data[:1] + mutate_message(_MESSAGES[choice], data[1:], rng)
-    tokens = [
-        found for at in range(3) if (found := re.compile(_TOKEN).search(data, rng.randrange(len(data))))
-    ]
-    if not tokens:
-        return mutate_bytes(data, rng)
-    old = tokens[0]
-    return data[: old.start()] + rng.choice([rng.choice(_VALUES), tokens[-1][0]]) + data[old.end() :]
+    return mutate_json(data, rng)

@@ -1,5 +1,6 @@
 """What a model takes and returns."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -27,6 +28,15 @@ class TensorSpec:
     def dtype(self) -> DType | None:
         return dtypes.from_datatype(self.datatype) if self.datatype else None
 
+    @property
+    def first_size(self) -> int | None:
+        """The declared size of the first axis. A scalar counts as one row."""
+        return 1 if self.shape == () else self.shape[0] if self.shape else None
+
+    @property
+    def has_rows(self) -> bool:
+        return self.first_size != 1
+
     def __str__(self) -> str:
         layout = "" if self.layout == "dense" else f"{self.layout} "
         dtype = "any" if self.dtype is None else dtypes.name_of(self.dtype)
@@ -43,6 +53,8 @@ class Signature:
     """Values of the inputs that a call may leave out."""
     targets: tuple[str, ...] = ()
     """Nodes that a call runs for their effects, as for a saved function that returns nothing."""
+    row_splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Where TensorFlow 2 seems to have exported a ragged input in parts: for its values, the other parts."""
 
     def __repr__(self) -> str:
         width = max((len(repr(name)) for name in [*self.inputs, *self.outputs]), default=0)
@@ -58,6 +70,19 @@ class Signatures(dict[str, Signature]):
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.values())) or "no signatures"
+
+
+def unshareable(name: str, signatures: Mapping[str, Signature]) -> str | None:
+    """Why an input cannot come as one row that stands for many. None if it has rows in some signature."""
+    specs = [signature.inputs[name] for signature in signatures.values() if name in signature.inputs]
+    if not specs:
+        known = list(dict.fromkeys(key for signature in signatures.values() for key in signature.inputs))
+        close = difflib.get_close_matches(name, known, n=1)
+        listed = f"the inputs are {known}" if signatures else "the model has no signatures"
+        return f"there is no input {name!r} to share: {f'did you mean {close[0]!r}?' if close else listed}"
+    if not any(spec.has_rows for spec in specs):
+        return f"input {name!r} ({specs[0]}) cannot be shared: it has no axis for several rows"
+    return None
 
 
 def format_shape(shape: tuple[int | None, ...] | None) -> str:

@@ -19,12 +19,12 @@ import numpy as np
 from google.protobuf import message_factory
 
 from unflow import proto
+from unflow.proto import open_inference
 from unflow.proto import serving as pb
 
 PATIENCE = 90
-METHODS = {
-    method.name: method for service in (pb.PredictionService, pb.ModelService) for method in service.methods
-}
+SERVICES = (pb.PredictionService, pb.ModelService, open_inference.GRPCInferenceService)
+METHODS = {method.name: method for service in SERVICES for method in service.methods}
 
 
 def command(*arguments):

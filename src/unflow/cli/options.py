@@ -81,6 +81,8 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add("--prediction-log-dir", metavar="FOLDER", type=filled, help=what)
     what = "the disk space of each prediction log (1024)"
     add("--prediction-log-mb", metavar="MIB", type=positive, default=1024, help=what)
+    what = "inputs that a request may send as one row beside many of the others; may be repeated"
+    add("--shared-input", metavar="[MODEL=]NAME,...", type=_shared, action="extend", default=[], help=what)
     parser.set_defaults(default_of=parser.get_default)
     add_plugin(group)
     what = "as --plugin, but only the model of that name gets its ops; may be repeated"
@@ -92,6 +94,13 @@ def _model_plugin(text: str) -> tuple[str, str]:
     if not (name and plugin):
         raise argparse.ArgumentTypeError(f"{text!r} is not a model's name, '=' and a module or .py file")
     return name, plugin
+
+
+def _shared(text: str) -> list[tuple[str, str]]:
+    model, equals, names = text.partition("=") if "=" in text else ("", "", text)
+    if not tags(names) or (equals and not model):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME or MODEL=NAME")
+    return [(model, name) for name in tags(names)]
 
 
 def _check_platform() -> None:
@@ -143,6 +152,7 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "prediction_log_bytes": arguments.prediction_log_mb << 20,
         "plugins": tuple(arguments.plugin),
         "model_plugins": tuple(arguments.model_plugin),
+        "shared_inputs": tuple(arguments.shared_input),
     }
 
 

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from unflow import dtypes
 from unflow.client.transport import Transport
+from unflow.composites import Ragged
 from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.model.conversion import convert
@@ -94,8 +95,10 @@ class Client:
         self.close()
 
 
-def _to_array(name: str, value: Any, spec: TensorSpec | None) -> Array:
+def _to_array(name: str, value: Any, spec: TensorSpec | None) -> Any:
     """Convert an input. Where the service names no dtype, Python's numbers get TensorFlow's default ones."""
+    if isinstance(value, Ragged):
+        return _checked_ragged(name, _to_array(name, value.values, spec), value.row_splits)
     array = convert(name, value, spec.dtype if spec else None)
     if (spec and spec.datatype) or hasattr(value, "dtype"):
         return array
@@ -104,6 +107,20 @@ def _to_array(name: str, value: Any, spec: TensorSpec | None) -> Array:
     if array.dtype == dtypes.int64 and (array == (narrow := array.astype(dtypes.int32))).all():
         return narrow
     return array
+
+
+def _checked_ragged(name: str, values: Any, row_splits: Any) -> Ragged:
+    """Nested lists have no row splits, so the service could not tell that these were wrong."""
+    splits = convert(name, row_splits, dtypes.int64)
+    count = (len(values.row_splits) - 1,) if isinstance(values, Ragged) else values.shape[:1]
+    if (
+        splits.ndim != 1
+        or not count
+        or [*splits[:1], *splits[-1:]] != [0, *count]
+        or (splits[1:] < splits[:-1]).any()
+    ):
+        raise InputError(f"input {name!r}: its row_splits must rise from 0 to the number of its values")
+    return Ragged(values, splits)
 
 
 def _transport_for(url: str) -> type[Transport]:

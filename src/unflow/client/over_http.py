@@ -16,7 +16,7 @@ from unflow.dtypes import Array
 from unflow.errors import Error, InputError
 from unflow.formats.json_strings import is_b64
 from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
-from unflow.wire import json_tensors, json_writing
+from unflow.wire import json_ragged, json_tensors
 
 _CODES = {
     400: "INVALID_ARGUMENT",
@@ -140,7 +140,7 @@ class Rest(_Http):
         ):
             if specs and (unknown := [name for name in given if name not in specs]):
                 raise InputError(f"unknown {role} {unknown[0]!r}; the {role}s are {sorted(specs)}")
-        pairs = (b"%s:%s" % (_quoted(name), json_writing.dump(array)) for name, array in inputs.items())
+        pairs = (b"%s:%s" % (_quoted(name), json_ragged.dump(array)) for name, array in inputs.items())
         body = b'{"signature_name":%s,"inputs":{%s}}' % (_quoted(signature.name), b",".join(pairs))
         reply = self._request(f"{self._model}:predict", body)
         try:
@@ -150,8 +150,7 @@ class Rest(_Http):
             if not is_named:  # A lone output comes without its name, and no metadata has a function's.
                 values = dict.fromkeys(specs or outputs or ["output_0"], values)
             return {
-                name: json_tensors.to_array(values[name], _dtype(specs.get(name), values[name]))
-                for name in outputs or sorted(specs or values)
+                name: _output(values[name], specs.get(name)) for name in outputs or sorted(specs or values)
             }
         except (InputError, TypeError, KeyError) as error:
             raise InputError(f"the reply from {self._url} does not fit the signature: {error}") from None
@@ -159,6 +158,12 @@ class Rest(_Http):
 
 def _quoted(text: str) -> bytes:
     return json.dumps(text).encode()
+
+
+def _output(value: Any, spec: TensorSpec | None) -> Any:
+    if spec and spec.layout == "ragged":
+        return json_ragged.read(value, spec, _dtype(spec, value))
+    return json_tensors.to_array(value, _dtype(spec, value))
 
 
 def _dtype(spec: TensorSpec | None, value: Any) -> dtypes.DType:

@@ -9,9 +9,11 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
-from unflow import dtypes, proto
+from unflow import proto
+from unflow.composites import Ragged
 from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
+from unflow.graph.signature_defs import read_spec
 from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
 
 _ERRORS = {
@@ -55,23 +57,17 @@ def choose(signature_defs: Mapping[str, proto.SignatureDef], name: str | None) -
         return Signature(name, {}, {})
 
     def specs(infos: Mapping[str, proto.TensorInfo]) -> dict[str, TensorSpec]:
-        return {
-            key: TensorSpec(info.name, dtypes.without_ref(info.dtype), _shape(info))
-            for key, info in infos.items()
-        }
+        return {key: read_spec(info) for key, info in infos.items()}
 
     found = signature_defs[name]
     return Signature(name, specs(found.inputs), specs(found.outputs), found.method_name)
 
 
-def _shape(info: proto.TensorInfo) -> tuple[int | None, ...] | None:
-    shape = info.tensor_shape
-    return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
-
-
 def fill(request: Any, signature: Signature, inputs: Mapping[str, Array], outputs: Sequence[str]) -> bytes:
     """Serialize a PredictRequest of either kind."""
     for name, array in inputs.items():
+        if isinstance(array, Ragged):
+            raise InputError(f"input {name!r} is ragged, which only the REST API, under /v1/models, carries")
         spec = signature.inputs.get(name)
         proto.from_array(array, request.inputs[name], datatype=spec.datatype or None if spec else None)
     request.output_filter.extend(outputs)

@@ -33,9 +33,9 @@ from unflow.model.object_graph import serialized_objects
 from unflow.model.output_types import fill_in_output_types
 from unflow.model.ranking import RankingEntry
 from unflow.model.restoring import Allocate, restore
-from unflow.model.shared_inputs import SharedInputs, require_shareable
+from unflow.model.shared_inputs import SharedInputs
 from unflow.model.variants import Variant
-from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
+from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec, unshareable
 
 if TYPE_CHECKING:
     from unflow.model.functions.catalog import SavedFunctions
@@ -98,9 +98,11 @@ class LoadedGraph:
         self.meta_graph, self.checkpoint_objects = files.meta_graph, serialized_objects(files)
         if not self.signatures and self.has_functions and (default := self.functions.default()):
             self.signatures[DEFAULT_SIGNATURE] = default
-        require_shareable(shared, self.signatures)
+        for name in shared:
+            if reason := unshareable(name, self.signatures):
+                raise InputError(reason)
         self.shared = tuple(shared)
-        """The names of the inputs that may come as one row."""
+        """The names of the inputs that may come as one row. They hold for predictors that are made later."""
         with blas.Limit(options.threads):
             self.blockers = restore(files, self.graph, self.evaluator, allocate)
             if files.kind == "keras":

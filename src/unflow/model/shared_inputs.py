@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,33 +12,10 @@ from unflow.errors import Error, InputError
 from unflow.model.conversion import convert
 from unflow.model.entry import Entry
 from unflow.model.ranking import Input, RankingEntry, in_full
-from unflow.signatures import Signature, TensorSpec
+from unflow.signatures import TensorSpec
 
 MOST_ROWS = 2**24
 """A sparse input can state any number of rows at no cost, and each may get a copy of the shared ones."""
-
-
-def require_shareable(names: Sequence[str], signatures: Mapping[str, Signature]) -> None:
-    """Each name must be that of an input which has rows, in some signature."""
-    known = list(dict.fromkeys(name for signature in signatures.values() for name in signature.inputs))
-    for name in names:
-        specs = [signature.inputs[name] for signature in signatures.values() if name in signature.inputs]
-        if not specs:
-            close = difflib.get_close_matches(name, known, n=1)
-            listed = f"the inputs are {known}" if signatures else "the model has no signatures"
-            raise InputError(
-                f"there is no input {name!r} to share: {f'did you mean {close[0]!r}?' if close else listed}"
-            )
-        if not any(map(_has_rows, specs)):
-            raise InputError(f"input {name!r} ({specs[0]}) cannot be shared: it has no axis for several rows")
-
-
-def _first_size(spec: TensorSpec) -> int | None:
-    return 1 if spec.shape == () else spec.shape[0] if spec.shape else None
-
-
-def _has_rows(spec: TensorSpec) -> bool:
-    return _first_size(spec) != 1
 
 
 class SharedInputs:
@@ -47,14 +23,14 @@ class SharedInputs:
 
     def __init__(self, entry: RankingEntry, specs: Mapping[str, TensorSpec], names: Collection[str]) -> None:
         self._entry = entry
-        shared = {name for name in names if _has_rows(specs[name])}
-        sizes = {None, *(_first_size(specs[name]) for name in shared)}
+        shared = {name for name in names if specs[name].has_rows}
+        sizes = {None, *(specs[name].first_size for name in shared)}
         self._inputs: list[tuple[Input, bool]] = []
         """The inputs that may have the batch's rows, and whether each is shared."""
         start = 0
         for name, spec in specs.items():
             stop = start + (len(spec.components) or 1)
-            if _first_size(spec) in sizes:
+            if spec.first_size in sizes:
                 self._inputs.append((Input(name, spec.layout, start, stop), name in shared))
             start = stop
 

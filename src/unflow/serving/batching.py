@@ -66,7 +66,7 @@ class Batcher:
         """How many are in a batch now."""
 
     async def run(self, api: str, call: Call[Any], expiry: float) -> Tensors:
-        sizes = {array.shape[0] if array.ndim else 0 for array in call.inputs.values()}
+        sizes = {len(x) if getattr(x, "ndim", 0) else 0 for x in call.inputs.values()}
         rows, limit = sizes.pop() if len(sizes) == 1 else 0, self._config.max_rows
         if 0 < rows <= limit * (_MAX_PIECES if self._config.split else 1) and self._can_join(call, rows):
             pieces = [

@@ -56,7 +56,7 @@ def _predict(
     arrays: Any = None
     if packed and servable.packed_strings(signature, chosen):
         arrays = packed.reader.scan(request.SerializeToString(), kind, read)
-    if arrays is None:
+    if arrays is None or (servable.shared and not arrays.layout.rows):  # The packed plan shares no rows.
         arrays = read()
     reply = functools.partial(proto_tensors.write, signature.outputs, kind, typed_fields, rest)
     return Call(signature.name, arrays, chosen, reply)

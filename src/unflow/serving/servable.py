@@ -14,11 +14,11 @@ import numpy as np
 from unflow import deadlines, dtypes, formats
 from unflow.dtypes import Array, Tensors
 from unflow.errors import DeadlineError, Error, FileError, InputError
-from unflow.serving import config_files, metrics
+from unflow.serving import config_files, ignored, metrics, shared_inputs
 from unflow.serving.logs import log
 from unflow.serving.packed_signature import PackedSignature, is_worthwhile
 from unflow.serving.settings import Sampling, Settings
-from unflow.signatures import DEFAULT_SIGNATURE, Signature
+from unflow.signatures import DEFAULT_SIGNATURE, Signature, unshareable
 from unflow.wire.packed import PackedInputs
 from unflow.wire.scanned_requests import ScannedRequest
 
@@ -62,6 +62,8 @@ class Servable:
         """The signature that a PAI-EAS request gets if it names none."""
         self.guessed_signature = Signature("", {}, {})
         """For a graph without signatures, once it is compiled: what seem to be its inputs and outputs."""
+        self.shared = shared_inputs.of_version(settings, self.name, self.signatures)
+        """The inputs that a request may send as one row."""
         self.predict: Predict = model.predict if self.signatures else self._run_graph
         self.spec = functools.lru_cache(1024)(model.spec)
         self._function = functools.lru_cache(1024)(functools.partial(_saved_function, model))
@@ -121,6 +123,9 @@ class Servable:
         joined: bool = False,
     ) -> Tensors:
         started = monotonic()
+        if self.shared and type(inputs) is dict:
+            limit = self.settings.max_request_bytes
+            shared_inputs.check_size(inputs, self.shared, self.signature(signature), limit)
         results = (self.joined.predict if joined else self.predict)(inputs, signature, outputs)
         metrics.runtime_latency.add((self.name, api, "TF1"), (monotonic() - started) * 1e6)
         return results
@@ -151,6 +156,10 @@ class Servable:
     def compile(self) -> None:
         """Compile each signature. It is an error if the default one fails, or if all do."""
         _check_weights(self.source.path, self.settings)
+        self.model.loaded.shared = tuple(self.shared)
+        for name in shared_inputs.asked_for(self.settings, self.name):
+            if reason := unshareable(name, self.signatures):
+                ignored.say(f"--shared-input for model {self.name!r}", reason)
         failures = {}
         for name in self.signatures:
             try:
@@ -202,6 +211,9 @@ class Servable:
                         self.joined.predict(inputs, name, None)
                 if self.packed and self.packed.signature is signature:
                     self._run_briefly(self.packed.blank(inputs), name)
+                if not self.shared.isdisjoint(inputs):
+                    with contextlib.suppress(Error):
+                        self._run_briefly(_with_two_candidates(inputs, signature, self.shared), name)
             except Error as error:
                 # A model may well object to zeros, but not for want of its own variables or files.
                 if name == DEFAULT_SIGNATURE and error.code in ("FAILED_PRECONDITION", "DATA_LOSS"):
@@ -247,6 +259,13 @@ def _check_weights(path: str, settings: Settings) -> None:
     has_variables = not {"Variable", "VariableV2", "VarHandleOp"}.isdisjoint(nodes.values())
     if files.kind == "saved_model" and files.checkpoint is None and restores and has_variables:
         raise FileError(f"the model has variables, but {index} does not exist", code="NOT_FOUND")
+
+
+def _with_two_candidates(inputs: Tensors, signature: Signature, shared: frozenset[str]) -> Tensors:
+    return {
+        name: x.repeat(2, 0) if name not in shared and signature.inputs[name].first_size is None else x
+        for name, x in inputs.items()
+    }
 
 
 def _zeros_for(signature: Signature) -> Tensors | None:

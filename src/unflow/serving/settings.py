@@ -91,6 +91,8 @@ class Settings:
     plugins: tuple[str, ...] = ()
     model_plugins: tuple[tuple[str, str], ...] = ()
     """Models' names, each with a plugin whose ops that model alone gets."""
+    shared_inputs: tuple[tuple[str, str], ...] = ()
+    """Models' names, each with an input that may come as one row. An empty name stands for every model."""
     warm_up: bool = True
     warm_up_repeats: int = 1
     eas_warm_up_file: str | None = None

@@ -78,7 +78,8 @@ def read_csv(body: bytes, signature: Signature) -> Tensors:
     if spec.components or spec.dtype is None or spec.dtype.kind == "c":
         raise InputError(f"CSV cannot hold input {name!r} ({spec})")
     request_limits.check_count(body.count(b",") + body.count(b"\n") + body.count(b"\r"))
-    rows = _rows(body.decode("utf-8-sig", "surrogateescape"))
+    text = body.decode("utf-8-sig", "surrogateescape")
+    rows = _rows(text if spec.dtype.hasobject else text.strip())  # A string keeps its spaces, in any row.
     if not rows:
         raise InputError("the body is empty")
     width = len(rows[0])
@@ -91,7 +92,7 @@ def read_csv(body: bytes, signature: Signature) -> Tensors:
 
 def _rows(text: str) -> list[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # The request's own limit bounds a field.
-    reader = csv.reader(io.StringIO(text.strip(), newline=""), strict=True)
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
     try:
         return list(filter(None, reader))
     except csv.Error:

@@ -154,6 +154,8 @@ def unknown_input(name: str, specs: Mapping[str, TensorSpec]) -> Error:
 def not_dense(role: str, name: str, spec: TensorSpec) -> Error:
     """The error for a sparse or ragged input or output."""
     message = f"{role} {name!r} is {spec.layout}, and the protocol carries dense tensors only"
+    if spec.layout == "ragged":
+        message += ". The REST API, under /v1/models, has it as nested lists"
     return UnsupportedError(message, code="INVALID_ARGUMENT")
 
 

@@ -16,7 +16,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from serving import harness, models
+from serving import harness, models, open_inference
 from serving.harness import eas_request, floats, grpc_request
 
 import unflow
@@ -25,7 +25,7 @@ from unflow.serving.protocols import access
 from unflow.serving.settings import Settings
 
 TOKEN, DATE, BINARY = "secret", "Mon, 01 Jan 2024 00:00:00 GMT", "application/octet-stream"
-X = {"x": floats(2)}
+X, JSON = {"x": floats(2)}, {"Content-Type": "application/json"}
 
 
 @pytest.fixture(scope="module")
@@ -66,15 +66,36 @@ def test_the_token_guards_every_protocol(guarded, authorization, allowed):
         ("/v1/models/demo:predict", '{"inputs": 1}'),
         ("/v1/models", None),
         ("/monitoring/prometheus/metrics", None),
+        ("/metrics", None),
+        ("/invocations", "[1]"),
+        ("/v2/models/demo/infer", open_inference.as_json(X)),
+        *((f"/v2/models/demo{route}", None) for route in ("", "/ready", "/config", "/stats")),
+        *((f"/v2{route}", None) for route in ("", "/models", "/models/stats", "/cudasharedmemory/status")),
+        *((f"/v2/repository/{route}", "") for route in ("index", "models/demo/load")),
     ]:
-        assert guarded.http(path, body, headers).status == (200 if allowed else 401)
+        assert guarded.http(path, body, headers | JSON).status == (200 if allowed else 401)
     metadata = [("authorization", value) for value in headers.values()]
     for method, request in [
         ("Predict", grpc_request("demo", X)),
         ("GetModelStatus", {"model_spec": {"name": "demo"}}),
+        ("ModelInfer", open_inference.as_message("demo", X)),
+        ("ModelMetadata", {"name": "demo"}),
     ]:
         reply = guarded.grpc(method, request, metadata=metadata)
         assert not isinstance(reply, tuple) if allowed else reply[0] == "UNAUTHENTICATED"
+
+
+def test_only_the_probes_of_the_open_inference_protocol_need_no_token(guarded):
+    service = harness.METHODS["ModelInfer"].containing_service
+    codes = {
+        method.name: guarded.channel.stream_unary(f"/{service.full_name}/{method.name}")
+        .future(iter([b""]), harness.PATIENCE)
+        .code()
+        .name
+        for method in service.methods
+    }
+    assert codes == dict.fromkeys(codes, "UNAUTHENTICATED") | {"ServerLive": "OK", "ServerReady": "OK"}
+    assert {guarded.http(path).status for path in ("/v2/health/live", "/v2/health/ready", "/ping")} == {200}
 
 
 def test_a_grpc_call_without_the_token_is_refused_before_its_message_is_sent(guarded):
@@ -226,6 +247,8 @@ def test_pages_of_other_sites_cannot_call_a_private_server(server):
         for origin in ("https://example.com", "http://localhost.example.com:8501", "null"):
             assert private.rest("plus:predict", body, {"Origin": origin})[0] == 403
             assert private.http("/api/predict/plus", eas_request(X), {"Origin": origin}).status == 403
+            for path in ("/v2/models/plus/infer", "/v2/repository/index", "/invocations"):
+                assert private.http(path, "{}", JSON | {"Origin": origin}).status == 403
         for origin in ("http://localhost:3000", "http://127.0.0.1", "https://[::1]:8443"):
             assert private.rest("plus:predict", body, {"Origin": origin}) == (200, {"outputs": 2})
     assert server.rest("plus:predict", body, {"Origin": "https://example.com"}) == (200, {"outputs": 3})

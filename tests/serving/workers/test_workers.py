@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from serving import harness, models
+from serving import harness, models, open_inference
 from serving.harness import floats, grpc_request, lists, on_each_worker, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -44,6 +44,13 @@ def test_a_model_with_state_behaves_as_one(server):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: add(server, 1), range(100)))
     assert add(server, 0) == start + 102
+
+
+def test_a_stream_keeps_the_order_of_updates_that_the_supervisor_makes(server):
+    start, request = add(server, 0), open_inference.as_message("counter", {"delta": np.float32(1)})
+    replies = open_inference.stream(server, [request] * 20)
+    counts = [open_inference.arrays_of_message(reply.infer_response)["count"] - start for reply in replies]
+    assert counts == list(range(1, 21))
 
 
 def test_metrics_add_up_across_workers(server):

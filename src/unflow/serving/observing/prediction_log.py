@@ -23,6 +23,7 @@ from unflow.dtypes import Array, Tensors
 from unflow.errors import Error, FileError
 from unflow.formats import write_records
 from unflow.proto import serving as pb
+from unflow.serving import shared_inputs
 from unflow.serving.calls import Call
 from unflow.serving.observing.log_files import LogFiles, Stream
 from unflow.serving.observing.spool import Spool
@@ -105,6 +106,9 @@ class PredictionLog:
         if not all(isinstance(array, np.ndarray) for array in arrays):
             self.spool.lose("unsupported", 1, "a PredictionLog cannot hold a sparse or ragged value")
             return
+        if servable.shared and type(inputs) is dict:  # So that any server or tool can replay the request.
+            inputs = shared_inputs.in_full(inputs, servable.shared, servable.signature(call.signature))
+            arrays[: len(inputs)] = inputs.values()
         if isinstance(call.inputs, PackedInputs):
             arrays.append(call.inputs.buffer)
         if (size := _memory(arrays, self._largest)) > self._largest:
@@ -124,7 +128,7 @@ class PredictionLog:
             api,
             call.signature,
             call.outputs,
-            call.inputs,
+            inputs,
             outputs,
             *specs,
             time.time(),

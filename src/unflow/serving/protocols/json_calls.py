@@ -16,7 +16,7 @@ def predict(servable: Servable, body: bytes) -> Call[bytes]:
 def predict_parsed(servable: Servable, document: Any) -> Call[bytes]:
     request, name = json_tensors.checked_request(document)
     signature = _signature(servable, name)
-    inputs, write = json_predict.read(request, signature)
+    inputs, write = json_predict.read(request, signature, servable.shared)
     return Call(signature.name, inputs, None, write)
 
 

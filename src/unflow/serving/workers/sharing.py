@@ -53,6 +53,8 @@ class Description:
     signature_defs: Mapping[str, proto.SignatureDef]
     batching: Batching | None
     guessed_signature: Signature
+    path: Path
+    stateful: bool
 
 
 class RemoteModel:
@@ -61,6 +63,7 @@ class RemoteModel:
     def __init__(self, supervisor: rpc.Remote, source: Source, description: Description) -> None:
         self._supervisor, self._source = supervisor, source
         self.signatures, self.signature_defs = description.signatures, description.signature_defs
+        self.path, self.stateful = description.path, description.stateful
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._supervisor.call("call_model", self._source, deadlines.expiry.get(), method, arguments)

@@ -273,7 +273,12 @@ class Supervisor:
         if servable := self.own.servables.get(source):
             model = servable.model
             return sharing.Description(
-                model.signatures, model.signature_defs, servable.batching, servable.guessed_signature
+                model.signatures,
+                model.signature_defs,
+                servable.batching,
+                servable.guessed_signature,
+                model.path,
+                model.stateful,
             )
         return None
 

@@ -27,6 +27,7 @@ _CONTENTS = {
     "FP64": ("fp64_contents", "float64"),
     "BYTES": ("bytes_contents", "object"),
 }
+_BYTES_A_HEAD = 32
 _Response = pb.ModelInferResponse
 _FINAL = _Response(
     parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
@@ -42,17 +43,20 @@ def read(request: pb.ModelInferView) -> Request:
     wanted = list(map(_wanted, outputs[:])) if outputs else ()
     if len(raws) == len(inputs):
         key = tuple(inputs[:])
-        heads = (_remembered_heads if sum(map(len, key)) <= tensors.MOST_REMEMBERED_BYTES else _raw_heads)(
-            key
-        )
+        heads = (_remembered_heads if _is_short(map(len, key), len(key)) else _raw_heads)(key)
         return Request(request.id, signature, heads, raws[:], None, wanted, True)
     parsed = [_parse(pb.InferTensor, data) for data in inputs[:]]
     if raws:
         raise InputError(f"the request has {len(inputs)} inputs, but {len(raws)} raw_input_contents")
     described = tuple(map(_head, parsed))
-    is_short = sum(len(head.name) + len(head.datatype) for head in described) <= tensors.MOST_REMEMBERED_BYTES
-    heads = _same_heads(described) if is_short else Heads(described)
+    sizes = (len(head.name) + len(head.datatype) + len(head.shape) for head in described)
+    heads = _same_heads(described) if _is_short(sizes, len(described)) else Heads(described)
     return Request(request.id, signature, heads, [each.contents for each in parsed], _to_array, wanted, True)
+
+
+def _is_short(sizes: Iterable[int], count: int) -> bool:
+    """Whether heads may be cached. Even an empty one takes memory."""
+    return sum(sizes) + _BYTES_A_HEAD * count <= tensors.MOST_REMEMBERED_BYTES
 
 
 def _parse(kind: Any, data: bytes) -> Any:

@@ -106,6 +106,7 @@ class Reader:
             [(name, _)] = Counter(slot.name for slot in slots).most_common(1)
             raise InputError(f"input {name!r} is given twice")
         self.has_every_input = len(slots) == len(specs)
+        self.has_equal_rows = len({slot.shape[:1] for slot in slots}) == 1
         self.has_added_axis = any(
             len(head.shape) > len(slot.shape) == 1 for head, slot in zip(heads.each, slots)
         )

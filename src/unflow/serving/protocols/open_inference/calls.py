@@ -51,7 +51,10 @@ def infer(
     if request.convert:
         inputs = reader.read(request.values, request.convert)
     else:
-        inputs = reader.read_raw(request.values, bool(servable.packed_strings(signature, chosen)))
+        may_pack = reader.has_equal_rows or not servable.shared  # The packed plan shares no rows.
+        inputs = reader.read_raw(
+            request.values, may_pack and bool(servable.packed_strings(signature, chosen))
+        )
     wanted = wanted or [Wanted(name, request.is_binary) for name in signature.outputs]
 
     def reply(arrays: Tensors) -> T:

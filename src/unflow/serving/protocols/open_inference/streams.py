@@ -65,9 +65,9 @@ class Streams:
                 elif reading and reading.done():
                     data, reading = reading.result(), None
                     if not (has_ended := data is grpc.aio.EOF):
-                        earlier = answers[-1][0] if answers else None
+                        earlier = [task for task, _ in answers]
                         answers.append((begin(answer(data, context, earlier)), len(data)))
-                    data = earlier = None
+                    data, earlier = None, []
                 elif self._core.draining and not answers:
                     await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
                 elif reading or has_ended or self._core.draining or _is_full(answers):
@@ -83,7 +83,7 @@ class Streams:
         self._core.count("", METHOD, "GRPC", monotonic(), error.code)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
 
-    async def _answer(self, data: bytes, context: Any, earlier: asyncio.Task[bytes] | None) -> bytes:
+    async def _answer(self, data: bytes, context: Any, earlier: list[asyncio.Task[bytes]]) -> bytes:
         core, started, name, identifier = self._core, monotonic(), "", ""
         remaining, seconds = context.time_remaining(), core.settings.grpc_timeout
         try:
@@ -95,13 +95,9 @@ class Streams:
             except DecodeError:
                 raise InputError("the message is not a ModelInferRequest") from None
             name, identifier = request.model_name, request.id
-            if (
-                earlier
-                and core.catalog.find(name, descriptions.choice_of(request.model_version)).may_have_state
-            ):
-                await asyncio.wait(
-                    [earlier]
-                )  # Its updates must be made in the order in which they were sent.
+            choice = descriptions.choice_of(request.model_version)
+            if earlier and core.catalog.find(name, choice).may_have_state:
+                await asyncio.wait(earlier)  # Updates must be made in the order in which they were sent.
             expiry = started + (seconds if remaining is None else min(remaining, seconds))
             reply = proto_messages.in_stream(await self._methods.ModelInfer(request, expiry))
         except asyncio.CancelledError:
