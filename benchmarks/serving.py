@@ -12,12 +12,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 import cases
 import numpy as np
+import serving_requests as requests
 import serving_tools as tools
 from serving_tools import Load, Server
 
@@ -157,27 +157,51 @@ def _overwrite(folder):
 
 
 def loading(folder, scratch):
-    inputs, base = read_calls(folder / "mlp")[1][0], scratch / "resnet"
-    base.mkdir()
-    shutil.copytree(folder / "resnet50" / "1", base / "new")
-    with Server(mlp=folder / "mlp", resnet=base) as server:
-        client = unflow.Client(server.client_url("mlp", "EAS"))
+    """One model serves a steady client, while another's versions of 206 MiB replace each other."""
+    large, base = folder / "deepfm_206_mib", scratch / "large"
+    if not large.exists():
+        command = [sys.executable, tools.__file__, "export_large", large / "1"]
+        subprocess.run(command, check=True, capture_output=True)
+    install(large, base, version := 1)
+    os.sched_setaffinity(0, tools.BOTH_CORES)
+    calls = read_calls(folder / "deepfm")
+    with Server(cores=tools.BOTH_CORES, steady=folder / "deepfm", large=base) as server:
+        for batch in (1, 256):
+            request = requests.predict("steady", "EAS", calls[batch][0])
+            Load(server, "steady", "EAS", calls[batch][0], scratch).rate(3, 4)
+            version += 1
+            shutil.copytree(large / "1", base / "new")
+            with requests.Caller(server.port, server.grpc_port) as caller:
+                _waits(caller, request, _after(3))
+                usual = _waits(caller, request, _after(3))
+                (base / "new").rename(base / str(version))
+                started, ended = time.perf_counter(), b'"state": "END"'
+                old = requests.Request(f"/v1/models/large/versions/{version - 1}", None)
+                meanwhile = _waits(caller, request, lambda: ended in caller.answer(old))  # noqa: B023
+            shutil.rmtree(base / str(version - 1))
+            before, during = (np.percentile(each, 99) for each in (usual, meanwhile))
+            detail = (
+                f"{before:.2f} to {during:.2f} ms; median {np.median(usual):.2f} to {np.median(meanwhile):.2f};"
+                f" longest {max(meanwhile):.0f}; the swap took {time.perf_counter() - started:.1f} s"
+            )
+            report(f"swap of 206 MiB: rise of deepfm/{batch}'s p99, %", 100 * (during / before - 1), "<=", 50, detail)
+    os.sched_setaffinity(0, [tools.CLIENT_CORE])
 
-        def longest_wait(meanwhile):
-            thread, waits = threading.Thread(target=meanwhile), []
-            thread.start()
-            while thread.is_alive():
-                started = time.perf_counter()
-                client.predict(inputs)
-                waits.append(time.perf_counter() - started)
-                time.sleep(0.002)
-            return 1e3 * max(waits)
 
-        client.predict(inputs)
-        usual = longest_wait(lambda: time.sleep(1))
-        (base / "new").rename(base / "1")
-        meanwhile = longest_wait(lambda: server.wait_for_state("resnet", 1, "AVAILABLE"))
-        report("while resnet50 loads: ms added to the longest wait", meanwhile - usual, "<=", 100)
+def _after(seconds):
+    end = time.perf_counter() + seconds
+    return lambda: time.perf_counter() > end
+
+
+def _waits(caller, request, is_over):
+    """The milliseconds that each request takes, with two between them."""
+    waits = []
+    while len(waits) % 50 or not is_over():
+        time.sleep(0.002)
+        started = time.perf_counter()
+        caller.answer(request)
+        waits.append(1e3 * (time.perf_counter() - started))
+    return waits
 
 
 def overload(folder, scratch):

@@ -17,13 +17,13 @@ from typing import NamedTuple
 import serving_requests as requests
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-SERVER_CORE, CLIENT_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+SERVER_CORE, CLIENT_CORE = BOTH_CORES = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def _on_server_core(*command, **options):
+def _on_server_core(*command, cores=(SERVER_CORE,), **options):
     return subprocess.Popen(
-        ["taskset", "-c", str(SERVER_CORE), sys.executable, *map(str, command)], **options
+        ["taskset", "-c", ",".join(map(str, cores)), sys.executable, *map(str, command)], **options
     )
 
 
@@ -53,9 +53,9 @@ class _Listening:
 
 
 class Server(_Listening):
-    """With default settings, but for the flags."""
+    """With default settings, but for the flags. It has one core, and so one process, unless told otherwise."""
 
-    def __init__(self, *flags, **models):
+    def __init__(self, *flags, cores=(SERVER_CORE,), **models):
         self.port, self.grpc_port = _free_port(), _free_port()
         entries = [f'config {{ name: "{name}" base_path: "{path}" }}' for name, path in models.items()]
         with tempfile.NamedTemporaryFile("w") as config, tempfile.TemporaryFile("w+") as log:
@@ -66,7 +66,7 @@ class Server(_Listening):
                 f"--port={self.grpc_port}",
                 f"--rest_api_port={self.port}",
             ]
-            self.process = _on_server_core("-m", "unflow", "tf-serving", *flags, stdout=log, stderr=log)
+            self.process = _on_server_core("-m", "unflow", "tf-serving", *flags, cores=cores, stdout=log, stderr=log)
             self._wait(log)
 
     def client_url(self, name, protocol):
@@ -245,6 +245,10 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["export", path]:
             _export_half_plus_two(path)
+        case ["export_large", path]:
+            import workloads
+
+            workloads.WORKLOADS["deepfm"][0](path, buckets=121_000)
         case ["empty", port]:
             _serve_nothing(int(port))
         case [engine, folder]:

@@ -79,14 +79,14 @@ def sequences(n, longest, separator):
 
 
 @workload(1, 256)
-def deepfm(path):
+def deepfm(path, buckets=50_000):
     """Criteo's shape: 13 numbers and 26 hashed string columns."""
     numbers, strings = [f"I{i}" for i in range(13)], [f"C{i}" for i in range(26)]
 
     def build():
         inputs = {name: v1.placeholder(tf.float32, [None], name) for name in numbers}
         inputs |= {name: v1.placeholder(tf.string, [None], name) for name in strings}
-        hashed = [columns.categorical_column_with_hash_bucket(name, 50_000) for name in strings]
+        hashed = [columns.categorical_column_with_hash_bucket(name, buckets) for name in strings]
         dense = columns.input_layer(inputs, [columns.numeric_column(name) for name in numbers])
         wide = columns.input_layer(inputs, [columns.embedding_column(c, 1, "sum") for c in hashed])
         deep = columns.input_layer(inputs, [columns.embedding_column(c, 16) for c in hashed])

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from unflow._process import gate
+from unflow._process import gate, giving_way
 
 _lock = threading.Lock()
 _jobs: collections.deque[Callable[[], None]] = collections.deque()
@@ -54,7 +54,7 @@ def _work() -> None:
                 return
             work = _jobs.popleft()
         try:
-            with gate.entered():
+            with gate.entered(), giving_way.to_requests(unless_busy=True):
                 work()
         except BaseException:  # The jobs after it must still be done.
             logging.getLogger("unflow").warning("compiling in the background failed", exc_info=True)

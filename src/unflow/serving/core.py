@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, TypeVar
 
-from unflow._process import reclaiming
+from unflow._process import giving_way, reclaiming
 from unflow._process.cpus import available_cpus
 from unflow.errors import Error
 from unflow.serving import metrics
@@ -47,12 +47,17 @@ class Core:
         self.free_bytes = max(4 * largest // self.settings.workers, largest, 256 * MIB)
         """The budget that is left for the bodies of requests that are being read, waiting or running."""
         self._lanes: dict[str, Lane] = {}
+        giving_way.has_requests = self._has_requests
         self._batchers = weakref.WeakKeyDictionary[Servable, Batcher]()
         self._joiners = weakref.WeakKeyDictionary[Servable, Joiner]()
         self.observer = (
             Observer(self.settings) if self.settings.access_log or self.settings.collector else None
         )
         self._prediction_log: PredictionLog | None = None
+
+    def _has_requests(self) -> bool:
+        """Any thread may ask."""
+        return any([lane.requests for lane in list(self._lanes.values())])
 
     def hold(self, size: int, whole: int) -> None:
         """Take `size` from `free_bytes` for a body of `whole` bytes so far. The caller always gives it back.
@@ -68,6 +73,10 @@ class Core:
             raise Error(
                 "the server holds too many large requests; try again later", code="RESOURCE_EXHAUSTED"
             )
+
+    def is_quick(self, name: str) -> bool:
+        """Whether a model's requests cost little beside their way to a thread and back."""
+        return (lane := self._lanes.get(name)) is not None and lane.is_quick
 
     def admit(self, servable: Servable) -> Lane:
         """Return the model's queue, or refuse the request if that is full."""

@@ -25,7 +25,7 @@ from unflow.wire.scanned_requests import ScannedRequest
 
 T = TypeVar("T")
 
-MOST_ROWS = 256
+MOST_ROWS = 1024
 MOST_SECONDS = 0.005
 """Joined calls are kept about this short, since the first request of one waits for the last."""
 _WAITS_BEFORE_COMPILING = 32

@@ -9,7 +9,7 @@ import resource
 import sys
 from typing import NoReturn
 
-from unflow._process import memory, plugins
+from unflow._process import giving_way, memory, plugins
 from unflow.serving import logs
 from unflow.serving.settings import Settings
 
@@ -20,8 +20,7 @@ def prepare(settings: Settings) -> None:
     """Tune this process for serving, set up its log, and import the plugins."""
     _share_one_heap()
     logs.configure()
-    # A request needs the GIL several times, and would wait 5 ms each time while a model loads.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(giving_way.SWITCH_SECONDS)  # A request needs the GIL several times.
     gc.set_threshold(3000)  # By default, the objects of 40 open requests would set off a collection.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):

@@ -78,6 +78,10 @@ class Lane:
         self._last_start = 0.0
         self._job_seconds = _SLOW_JOB
 
+    @property
+    def is_quick(self) -> bool:
+        return self._job_seconds < _SLOW_JOB
+
     def check_room(self, batched: int = 0) -> None:
         """Refuse a request if the queue is full. Batches may hold `batched` requests beside it."""
         waiting = max(self.requests - batched, len(self._queue)) - self._max_threads

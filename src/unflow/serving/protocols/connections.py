@@ -8,6 +8,7 @@ from typing import Any
 
 import httptools
 
+from unflow._process import giving_way
 from unflow.serving.logs import as_error
 from unflow.serving.protocols import access, asgi
 from unflow.serving.protocols.asgi import RequestCycle
@@ -65,6 +66,7 @@ class _Connection(asyncio.Protocol):
         self._unanswered.clear()
 
     def data_received(self, data: bytes) -> None:
+        giving_way.note_arrival()
         size = len(data)
         self._received += size
         self.received_at = self._loop.time()

@@ -12,6 +12,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 
+from unflow._process import giving_way
 from unflow.errors import DeadlineError, Error, InputError
 from unflow.proto import serving as pb
 from unflow.proto.request_views import ExamplesRequest, ServingRequest, TasksRequest
@@ -19,6 +20,7 @@ from unflow.serving import calls, config_files, ports, proto_calls
 from unflow.serving.core import Core
 from unflow.serving.logs import as_error
 from unflow.serving.protocols import access, grpc_services, observed, reports
+from unflow.serving.protocols.grpc_arrivals import Arrivals
 from unflow.serving.protocols.open_inference import grpc_methods as open_inference
 from unflow.serving.protocols.open_inference import streams
 from unflow.serving.servable import Servable
@@ -107,17 +109,6 @@ def _check_token(token: str | None, context: Any) -> None:
     access.check_token(token, given.encode(errors="replace"))
 
 
-async def _receive(context: Any, seconds: float) -> bytes:
-    try:
-        async with asyncio.timeout(seconds):
-            data = await context.read()
-    except TimeoutError:
-        raise DeadlineError("the request's message did not arrive in time") from None
-    if data is grpc.aio.EOF:
-        raise InputError("the call ended without a whole message")
-    return data
-
-
 def _name_reader(method: MethodDescriptor) -> Callable[[Any], str]:
     """The function that finds the model's name in a method's request."""
     if method.name == "MultiInference":
@@ -139,17 +130,18 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
     kind: Any = _VIEWS.get(api) or message_factory.GetMessageClass(method.input_type)
     # Tensors are parsed later, and examples never.
     parsed = method.input_type if api in ("Predict", "ModelInfer") else kind.DESCRIPTOR
-    reloads = api == "HandleReloadConfigRequest"
+    infers, reloads = api in _VIEWS, api == "HandleReloadConfigRequest"
     token, name_in = None if api in open_inference.PROBES else settings.token, _name_reader(method)
-    patience = max(settings.grpc_timeout, settings.client_timeout)
+    arrivals = Arrivals(max(settings.grpc_timeout, settings.client_timeout))
 
     async def handle(_: Any, context: Any) -> bytes:
         started, name, data = monotonic(), "", b""
+        giving_way.note_arrival()
         try:
             _check_token(token, context)
             if reloads:
                 access.check_reload(settings)
-            data = await _receive(context, patience)
+            data = await arrivals.receive(context, started)
             core.hold(len(data), len(data))
             if len(data) > request_limits.HARMLESS_BYTES:
                 await asyncio.to_thread(request_limits.check_message, data, parsed)
@@ -158,6 +150,8 @@ def _handler(core: Core, method: MethodDescriptor, run: Callable[[Any, float], A
             except DecodeError:
                 raise InputError(f"the message is not a {method.input_type.name}") from None
             name = name_in(request)
+            if infers and core.is_quick(name) and (backlog := arrivals.backlog()):
+                await backlog
             remaining = context.time_remaining()
             seconds = settings.grpc_timeout if remaining is None else min(remaining, settings.grpc_timeout)
             reply = await run(request, monotonic() + seconds)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unflow import deadlines, dtypes
+from unflow._process import giving_way
 from unflow.dtypes import Array
 from unflow.errors import DeadlineError
 from unflow.serving import metrics
@@ -93,7 +94,7 @@ class Checker:
                     self._may_start = True
                     return
                 entry, arrays = self._waiting.popleft()
-            with _one_at_a_time:
+            with _one_at_a_time, giving_way.to_requests(unless_busy=True):
                 outcome = self._check(entry, checks.setdefault(entry, SelfCheck(entry, _MOST_BYTES)), arrays)
             metrics.self_checks.add((self._source.name, outcome))
 

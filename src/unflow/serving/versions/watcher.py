@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from unflow._process import giving_way
 from unflow.errors import Error, FileError
 from unflow.formats.models import is_packed
 from unflow.serving import metrics
@@ -213,7 +214,7 @@ class Watcher:
         self._report(version, Status("LOADING"))
         started = time.monotonic()
         try:
-            with _loading:
+            with _loading, giving_way.to_requests():
                 source = self._load(storage, version, origin, fingerprint)
         except Exception as exception:
             source = None

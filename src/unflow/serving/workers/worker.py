@@ -14,6 +14,7 @@ from functools import partial
 from time import monotonic, process_time
 from typing import Any
 
+from unflow._process import giving_way
 from unflow.errors import Error
 from unflow.serving import ignored, metrics, process
 from unflow.serving.logs import log
@@ -50,6 +51,7 @@ class Worker(Catalog):
         self.http: connections.Server | None = None
         self._clocks = monotonic(), process_time()
 
+    @giving_way.to_requests()
     def load(self, source: Source, private_copy: object = None) -> None:
         allocate = partial(sharing.mapped, sharing.weights_folder(self._folder, source))
         self.add(self.open(source, self.settings.op_threads or self.settings.cores, allocate))
