@@ -114,8 +114,8 @@ def test_a_request_is_padded_to_its_own_longest_row():
 
 
 def test_a_large_request_runs_alone():
-    outcomes, rows = waiting_together(loaded(models.toolbox), "by_rows", ids([0], [2], [1] * 200))
-    assert (outcomes, rows) == ([{"y": [10]}, {"y": [12]}, {"y": [11] * 200}], 2)
+    outcomes, rows = waiting_together(loaded(models.toolbox), "by_rows", ids([0], [2], [1] * 600))
+    assert (outcomes, rows) == ([{"y": [10]}, {"y": [12]}, {"y": [11] * 600}], 2)
 
 
 def strings(words, title):

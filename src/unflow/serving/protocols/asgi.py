@@ -65,7 +65,8 @@ class RequestCycle:
     async def receive(self) -> dict[str, Any]:
         if self.expects_continue:
             self.expects_continue = False
-            self._carrier.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if self.more_body:
+                self._carrier.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if self.more_body and not self._chunks:
             self._carrier.resume_reading()
             self._waiter = asyncio.get_running_loop().create_future()
@@ -93,7 +94,7 @@ def head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     """The status line and the headers of a reply."""
     lines = [_first_lines(status, int(time.time())), *map(b": ".join, headers), b"\r\n"]
     written = b"\r\n".join(lines)
-    if written.count(b"\n") != len(lines) + 1:
+    if not written.count(b"\n") == written.count(b"\r") == len(lines) + 1:
         raise ValueError("a header holds a line break")
     return written
 

@@ -15,7 +15,7 @@ from unflow.serving.protocols.asgi import RequestCycle
 from unflow.serving.settings import Settings
 
 BACKLOG = 2048
-CLOSE = (b"connection", b"close")
+_CLOSE = (b"connection", b"close")
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_BUFFERED_BYTES = 256 << 10
 _MAX_PIPELINED = 256
@@ -45,7 +45,9 @@ class _Connection(asyncio.Protocol):
         self._task: asyncio.Task[None] | None = None
         """The application at work on the first unanswered request."""
         self._has_begun = self._is_mid_request = self._is_read_paused = self._is_write_paused = False
-        self.has_pipelined = self.is_retiring = False
+        self.has_pipelined = self.is_retiring = self._is_lingering = False
+        self._refusal: tuple[int, str] | None = None
+        """The reply to a faulty request, which waits for the replies to those before it."""
         self.received_at = 0.0
         self._head_bytes = 0
         """The bytes since the last piece of a body: headers, trailers or a chunk's extensions."""
@@ -80,15 +82,10 @@ class _Connection(asyncio.Protocol):
                 except httptools.HttpParserUpgrade as upgrade:
                     data = self._without_upgrade() + data[upgrade.args[0] :]
         except httptools.HttpParserError:
-            if self._unanswered and not (self._is_mid_request or self._unanswered[-1].keep_alive):
-                self._pause_reading()  # What follows the last request means nothing.
-            else:
-                self._refuse(400, "The request is not valid HTTP.")
+            self._refuse_latest(400, "The request is not valid HTTP.")
             return
         if self._head_bytes > _MAX_HEAD_BYTES:
-            self._refuse(431, "The request's headers are too large.")
-        elif len(self._unanswered) > _MAX_PIPELINED:
-            self._refuse(429, "Too many requests were sent without waiting for a reply.")
+            self._refuse_latest(431, "The request's headers are too large.")
         elif len(self._unanswered) > 1 or (self._arriving and self._arriving.buffered > _MAX_BUFFERED_BYTES):
             self._pause_reading()
         elif self._is_read_paused:
@@ -96,7 +93,7 @@ class _Connection(asyncio.Protocol):
 
     def _without_upgrade(self) -> bytes:
         """The head again, without the Upgrade that Java sends: httptools would drop the body."""
-        lines = [b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url)]
+        lines = [b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, self._parser.get_http_version().encode())]
         lines += [b"%s: %s" % header for header in self._headers if header[0] != b"upgrade"]
         if len(lines) > len(self._headers):  # It is CONNECT, or HTTP/2's preface.
             raise httptools.HttpParserError
@@ -104,6 +101,9 @@ class _Connection(asyncio.Protocol):
         return b"\r\n".join([*lines, b"\r\n"])
 
     def on_message_begin(self) -> None:
+        if len(self._unanswered) >= _MAX_PIPELINED:
+            self._refusal = 429, "Too many requests were sent without waiting for a reply."
+            raise httptools.HttpParserError
         self._url, self._headers, self._expects = b"", [], False
         self._has_begun = self._is_mid_request = True
 
@@ -133,9 +133,8 @@ class _Connection(asyncio.Protocol):
             "query_string": query,
             "headers": self._headers,
         }
-        self._arriving = RequestCycle(
-            self, scope, version == "1.1" and parser.should_keep_alive(), self._expects
-        )
+        is_current = version == "1.1"
+        self._arriving = RequestCycle(self, scope, is_current and parser.should_keep_alive(), is_current and self._expects)
         self._unanswered.append(self._arriving)
         if self._task:
             self.has_pipelined = True
@@ -151,9 +150,11 @@ class _Connection(asyncio.Protocol):
         if self._arriving:
             self._arriving.end()
         self._arriving, self._is_mid_request = None, False
+        if self._is_lingering:
+            self.transport.close()
 
     def _start_next(self) -> None:
-        if self._unanswered and not (self._task or self._is_write_paused):
+        if self._unanswered and not (self._task or self._is_write_paused or self.transport.is_closing()):
             self._task = self._loop.create_task(self._answer(self._unanswered[0]))
 
     async def _answer(self, cycle: RequestCycle) -> None:
@@ -166,8 +167,10 @@ class _Connection(asyncio.Protocol):
         transport, headers = self.transport, cycle.headers
         if transport.is_closing():
             return
-        if not (is_last := CLOSE in headers) and (self.is_retiring or not cycle.keep_alive):
-            is_last, headers = True, (*headers, CLOSE)
+        # If the body was not asked for, nothing tells whether it or the next request will come.
+        is_unasked = cycle.more_body and cycle.expects_continue
+        if is_last := self.is_retiring or is_unasked or not cycle.keep_alive:
+            headers = (*headers, _CLOSE)
         head = asgi.head(cycle.status, headers)
         if len(body) < _COPIED_BYTES:
             transport.write(head + body)
@@ -177,10 +180,21 @@ class _Connection(asyncio.Protocol):
         self._task, self._head_bytes, self._seconds_behind, self._seconds_idle = None, 0, 0.0, 0.0
         if is_last:
             self._unanswered.clear()
-            transport.close()
+            if cycle.more_body and not is_unasked:
+                self._linger()
+            else:
+                transport.close()
+        elif self._refusal and not self._unanswered:
+            self._refuse(*self._refusal)
         elif self._unanswered or self._is_read_paused:
             self._start_next()
             self.resume_reading()
+
+    def _linger(self) -> None:
+        """Close after the rest of a refused body. Sooner, a reset would keep the client from the reply."""
+        self._is_lingering = True
+        self._loop.call_later(self._server.patience, self.transport.close)
+        self.resume_reading()
 
     def _pause_reading(self) -> None:
         if not self._is_read_paused and not self.transport.is_closing():
@@ -188,7 +202,7 @@ class _Connection(asyncio.Protocol):
             self.transport.pause_reading()
 
     def resume_reading(self) -> None:
-        if self._is_read_paused and len(self._unanswered) <= 1 and not self.transport.is_closing():
+        if self._is_read_paused and len(self._unanswered) <= 1 and not (self._refusal or self.transport.is_closing()):
             self._is_read_paused = False
             self.transport.resume_reading()
 
@@ -214,11 +228,25 @@ class _Connection(asyncio.Protocol):
             self._refuse(400, reason)
         return None
 
+    def _refuse_latest(self, status: int, reason: str) -> None:
+        """Refuse the request that is arriving. Those before it are answered first, or this would be theirs."""
+        if arriving := self._arriving:
+            if arriving.is_answered:
+                self.transport.close()
+                return
+            if arriving in self._unanswered:
+                self._unanswered.pop()
+        self._refusal = self._refusal or (status, reason)
+        if self._unanswered:
+            self._pause_reading()
+        else:
+            self._refuse(*self._refusal)
+
     def _refuse(self, status: int, reason: str) -> None:
         if self.transport.is_closing():
             return
         body = f"{reason}\n".encode()
-        headers = ((b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body)), CLOSE)
+        headers = ((b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body)), _CLOSE)
         self.transport.write(asgi.head(status, headers) + body)
         self.transport.close()
         if self._task:
@@ -258,7 +286,7 @@ class Server:
     """Serves an ASGI application on a listening socket, with a drain that loses no request."""
 
     def __init__(self, application: Any, settings: Settings, listener: socket.socket) -> None:
-        self.application, self._listener, self._patience = application, listener, settings.client_timeout
+        self.application, self._listener, self.patience = application, listener, settings.client_timeout
         self._tls = access.ssl_context(settings.http_tls) if settings.http_tls else None
         self.scheme = "https" if self._tls else "http"
         self.connections: set[_Connection] = set()
@@ -268,8 +296,9 @@ class Server:
         return _Connection(self)
 
     async def start(self) -> None:
+        handshake = self.patience if self._tls else None
         self._accepting = await self._loop.create_server(
-            self._connect, sock=self._listener, ssl=self._tls, backlog=BACKLOG
+            self._connect, sock=self._listener, ssl=self._tls, ssl_handshake_timeout=handshake, backlog=BACKLOG
         )
         self._check_paces(self._loop.time())
 
@@ -277,7 +306,7 @@ class Server:
         now = self._loop.time()
         self._loop.call_later(_PACE_SECONDS, self._check_paces, now)
         for connection in list(self.connections):
-            connection.check_pace(now - last_check, self._patience)
+            connection.check_pace(now - last_check, self.patience)
 
     def busy_connections(self, seconds: float) -> list[_Connection]:
         """Those that have sent something so recently, and can be closed after any reply without a loss."""

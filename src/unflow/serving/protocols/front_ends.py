@@ -19,7 +19,6 @@ from unflow.serving.versions.catalog import Catalog
 
 OnOpen: TypeAlias = Callable[[connections.Server | None], None]
 
-_CLOSE: web.Headers = (connections.CLOSE,)
 _PROMETHEUS: web.Headers = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
 
 
@@ -42,8 +41,6 @@ def application(core: Core) -> Any:
             headers += ((b"content-length", b"%d" % len(body)),)
             if request_id := request.header(observed.REQUEST_ID):
                 headers += observed.echoed(request_id)
-            if status != 200 and not request.held and request.header(b"expect"):
-                headers += _CLOSE  # The body was not asked for, so the next request would be taken for it.
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
         except asyncio.CancelledError:
