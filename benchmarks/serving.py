@@ -1,8 +1,9 @@
 """Measure the server against its targets: python benchmarks/serving.py FOLDER [PART...]
 
 FOLDER holds the models that workloads.py exported. This needs Linux, two cores, TensorFlow (the
-baseline), wrk, and for gRPC h2load (Debian's nghttp2-client), since wrk does not speak HTTP/2.
-The server runs on one core and everything else on another.
+baseline), uvicorn (another), wrk, and for gRPC h2load (Debian's nghttp2-client), since wrk does not speak
+HTTP/2. The server runs on one core and everything else on another, except in `cores` and `loading`. The
+latter exports a further model to FOLDER.
 """
 
 import argparse
@@ -63,9 +64,10 @@ def deepfm(folder, scratch):
     calls = read_calls(folder / "deepfm")
     baselines = [tools.InProcess("tensorflow", folder / "deepfm", TF_ENABLE_ONEDNN_OPTS=on) for on in "01"]
     with Server(deepfm=folder / "deepfm") as server:
-        for protocol, batch, target in [("EAS", 1, 3), ("EAS", 256, 2), ("gRPC", 1, 1.5), ("REST", 1, 1.5)]:
+        for protocol, batch, target in [("EAS", 1, 7), ("EAS", 256, 3.5), ("gRPC", 1, 3), ("REST", 1, 1.5)]:
             check(server, "deepfm", protocol, *calls[batch])
             load = Load(server, "deepfm", protocol, calls[batch][0], scratch)
+            load.warm_up(32)
             ours, theirs = compare(
                 lambda load=load: load.rate(SECONDS, 32),
                 lambda batch=batch: max(1 / baseline.seconds(batch) for baseline in baselines),
@@ -85,6 +87,7 @@ def half_plus_two(_, scratch):
         for protocol in ("EAS", "REST"):
             check(server, "half_plus_two", protocol, inputs, {"y": cases.encode(np.float32([[2.5]]))})
             loads = [Load(each, "half_plus_two", protocol, inputs, scratch) for each in (server, empty)]
+            loads[0].warm_up(64)
             ours, theirs = compare(*(lambda load=load: load.rate(SECONDS, 64) for load in loads))
             detail = f"{ours:,.0f} and {theirs:,.0f} a second"
             report(
@@ -94,6 +97,19 @@ def half_plus_two(_, scratch):
                 0.5,
                 detail,
             )
+
+
+def cores(folder, scratch):
+    """The load generator has no core of its own here, so it sends few and large requests."""
+    inputs, rates = read_calls(folder / "deepfm")[256][0], []
+    os.sched_setaffinity(0, tools.BOTH_CORES)
+    for given in (tools.BOTH_CORES[:1], tools.BOTH_CORES):
+        with Server(cores=given, deepfm=folder / "deepfm") as server:
+            (load := Load(server, "deepfm", "REST", inputs, scratch)).warm_up(16)
+            rates.append(load.rate(2, 16))
+    os.sched_setaffinity(0, [tools.CLIENT_CORE])
+    detail = f"{rates[1]:,.0f} and {rates[0]:,.0f} a second"
+    report("deepfm/256 by REST: two cores, times the rate of one", rates[1] / rates[0], ">=", 1.6, detail)
 
 
 def mobilenet(folder, scratch):
@@ -168,11 +184,11 @@ def loading(folder, scratch):
     with Server(cores=tools.BOTH_CORES, steady=folder / "deepfm", large=base) as server:
         for batch in (1, 256):
             request = requests.predict("steady", "EAS", calls[batch][0])
-            Load(server, "steady", "EAS", calls[batch][0], scratch).rate(3, 4)
+            Load(server, "steady", "EAS", calls[batch][0], scratch).warm_up(4)
             version += 1
             shutil.copytree(large / "1", base / "new")
             with requests.Caller(server.port, server.grpc_port) as caller:
-                _waits(caller, request, _after(3))
+                _waits(caller, request, _after(1))
                 usual = _waits(caller, request, _after(3))
                 (base / "new").rename(base / str(version))
                 started, ended = time.perf_counter(), b'"state": "END"'
@@ -181,10 +197,17 @@ def loading(folder, scratch):
             shutil.rmtree(base / str(version - 1))
             before, during = (np.percentile(each, 99) for each in (usual, meanwhile))
             detail = (
-                f"{before:.2f} to {during:.2f} ms; median {np.median(usual):.2f} to {np.median(meanwhile):.2f};"
+                f"{before:.2f} to {during:.2f} ms;"
+                f" median {np.median(usual):.2f} to {np.median(meanwhile):.2f};"
                 f" longest {max(meanwhile):.0f}; the swap took {time.perf_counter() - started:.1f} s"
             )
-            report(f"swap of 206 MiB: rise of deepfm/{batch}'s p99, %", 100 * (during / before - 1), "<=", 50, detail)
+            report(
+                f"swap of 206 MiB: rise of deepfm/{batch}'s p99, %",
+                100 * (during / before - 1),
+                "<=",
+                50,
+                detail,
+            )
     os.sched_setaffinity(0, [tools.CLIENT_CORE])
 
 
@@ -240,7 +263,7 @@ def overload(folder, scratch):
         report("overload: seconds until answers are quick again", started - ended, "<=", 0.5)
 
 
-PARTS = {part.__name__: part for part in (deepfm, half_plus_two, mobilenet, swaps, loading, overload)}
+PARTS = {part.__name__: part for part in (deepfm, cores, half_plus_two, mobilenet, swaps, loading, overload)}
 
 
 def main():

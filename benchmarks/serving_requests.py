@@ -3,15 +3,22 @@
 import base64
 import contextlib
 import http.client
+import io
 import json
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 
 from unflow import proto
+from unflow.proto import open_inference as oip
 from unflow.proto import serving as pb
 
 SERVICE = "/tensorflow.serving.PredictionService/"
+OPEN_INFERENCE = "/inference.GRPCInferenceService/ModelInfer"
+_JSON = (("Content-Type", "application/json"),)
+_DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "object": "BYTES"}
+_DATATYPES |= {name: name.upper() for name in ("bool", "uint8", "int32", "int64")}
 
 
 class Request(NamedTuple):
@@ -19,9 +26,17 @@ class Request(NamedTuple):
     body: bytes | None
     headers: tuple = ()
 
+    @property
+    def is_grpc(self):
+        return self.path.startswith((SERVICE, OPEN_INFERENCE))
+
 
 def predict(model, form, inputs, signature=""):
-    """The forms are EAS, gRPC, REST rows and REST columns."""
+    """The forms are EAS, gRPC, REST rows, REST columns, SageMaker, OIP JSON, OIP binary and OIP gRPC."""
+    if form.startswith("OIP"):
+        return _open_inference(model, form, inputs, signature)
+    if form == "SageMaker":
+        return Request("/invocations", predict(model, "REST rows", inputs, signature).body, _JSON)
     if form.startswith("REST"):
         columns = {name: array.tolist() for name, array in inputs.items()}
         given = {"inputs": columns} if form == "REST columns" else {"instances": _rows(columns)}
@@ -34,6 +49,62 @@ def predict(model, form, inputs, signature=""):
         # As TensorFlow's make_tensor_proto does.
         proto.from_array(array, request.inputs[name], typed_fields=array.size == 1)
     return Request(path, request.SerializeToString())
+
+
+def _open_inference(model, form, inputs, signature):
+    heads = [
+        {"name": name, "datatype": _DATATYPES[x.dtype.name], "shape": x.shape} for name, x in inputs.items()
+    ]
+    raws = [
+        b"".join(len(each).to_bytes(4, "little") + each for each in x.flat)
+        if x.dtype == object
+        else x.tobytes()
+        for x in inputs.values()
+    ]
+    chosen = {"signature_name": signature} if signature else {}
+    if form == "OIP gRPC":
+        parameters = {key: {"string_param": value} for key, value in chosen.items()}
+        request = oip.ModelInferRequest(
+            model_name=model, parameters=parameters, inputs=heads, raw_input_contents=raws
+        )
+        return Request(OPEN_INFERENCE, request.SerializeToString())
+    path = f"/v2/models/{model}/infer"
+    if form == "OIP JSON":
+        tensors = [head | {"data": x.ravel().tolist()} for head, x in zip(heads, inputs.values())]
+        return Request(
+            path, json.dumps({"inputs": tensors, "parameters": chosen}, default=bytes.decode).encode()
+        )
+    tensors = [head | {"parameters": {"binary_data_size": len(raw)}} for head, raw in zip(heads, raws)]
+    text = json.dumps({"inputs": tensors, "parameters": chosen | {"binary_data_output": True}}).encode()
+    return Request(path, b"".join([text, *raws]), (("Inference-Header-Content-Length", str(len(text))),))
+
+
+def only_output(form, reply):
+    """The one tensor of a reply to `predict`, as an array or as nested lists."""
+    if form in ("EAS", "gRPC"):
+        [tensor] = (proto if form == "EAS" else pb).PredictResponse.FromString(reply).outputs.values()
+        return proto.to_array(tensor)
+    if form == "OIP gRPC":
+        response = oip.ModelInferResponse.FromString(reply)
+        [tensor], [raw] = response.outputs, response.raw_output_contents
+        return _from_raw(raw, tensor.datatype).reshape(tensor.shape)
+    document, end = json.JSONDecoder().raw_decode(reply.decode("latin-1"))
+    if not form.startswith("OIP"):
+        return document["outputs" if form == "REST columns" else "predictions"]
+    [tensor] = document["outputs"]
+    if form == "OIP JSON":
+        return np.reshape(tensor["data"], tensor["shape"])
+    raw = reply[end:][-tensor["parameters"]["binary_data_size"] :]
+    return _from_raw(raw, tensor["datatype"]).reshape(tensor["shape"])
+
+
+def _from_raw(raw, datatype):
+    if datatype != "BYTES":
+        return np.frombuffer(raw, next(name for name, each in _DATATYPES.items() if each == datatype))
+    stream, items = io.BytesIO(raw), []
+    while length := stream.read(4):
+        items.append(stream.read(int.from_bytes(length, "little")))
+    return np.array(items, object)
 
 
 def on_examples(model, form, verb, columns, signature):
@@ -99,7 +170,7 @@ class Caller(contextlib.AbstractContextManager):
 
     def send(self, request):
         """The status, which is 200 for gRPC's OK too, and the reply or the error."""
-        if request.path.startswith(SERVICE):
+        if request.is_grpc:
             try:
                 return 200, self._channel.unary_unary(request.path)(request.body, self._timeout)
             except grpc.RpcError as error:

@@ -1,5 +1,6 @@
 """The processes that serving.py measures with: servers, load generators and in-process baselines."""
 
+import contextlib
 import json
 import os
 import re
@@ -53,7 +54,7 @@ class _Listening:
 
 
 class Server(_Listening):
-    """With default settings, but for the flags. It has one core, and so one process, unless told otherwise."""
+    """With default settings, but for the flags. It has one core, unless told otherwise."""
 
     def __init__(self, *flags, cores=(SERVER_CORE,), **models):
         self.port, self.grpc_port = _free_port(), _free_port()
@@ -66,7 +67,9 @@ class Server(_Listening):
                 f"--port={self.grpc_port}",
                 f"--rest_api_port={self.port}",
             ]
-            self.process = _on_server_core("-m", "unflow", "tf-serving", *flags, cores=cores, stdout=log, stderr=log)
+            self.process = _on_server_core(
+                "-m", "unflow", "tf-serving", *flags, cores=cores, stdout=log, stderr=log
+            )
             self._wait(log)
 
     def client_url(self, name, protocol):
@@ -85,7 +88,20 @@ class Server(_Listening):
             time.sleep(0.05)
 
     def cpu_seconds(self):
-        return time.clock_gettime(~self.process.pid << 3 | 2)  # What clock_getcpuclockid gives on Linux.
+        pids = [self.process.pid]
+        for file in Path(f"/proc/{self.process.pid}").glob("task/*/children"):
+            with contextlib.suppress(OSError):  # The thread has ended.
+                pids += map(int, file.read_text().split())
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # As clock_getcpuclockid does on Linux.
+
+    def wait_until_idle(self):
+        """Returns whether it had work to finish."""
+        first = before = self.cpu_seconds()
+        time.sleep(0.3)
+        while (now := self.cpu_seconds()) - before > 0.02:
+            before = now
+            time.sleep(0.3)
+        return before > first
 
     def megabytes(self):
         return (
@@ -129,6 +145,7 @@ class Load:
     """One request, sent again and again."""
 
     def __init__(self, server, name, protocol, inputs, scratch):
+        self._server = server
         self._grpc, self._body, self._script = protocol == "gRPC", scratch / "body", scratch / "wrk.lua"
         self._script.write_text(_WRK_SCRIPT)
         path, body, _ = requests.predict(name, protocol, inputs)
@@ -157,6 +174,13 @@ class Load:
         )
         # To h2load a gRPC error is a success, but it has no message, which would take 5 bytes and more.
         return Outcome(answered, failed + (int(data) < 20 * answered), 0, answered / float(rate))
+
+    def warm_up(self, connections):
+        """Send until that no longer makes the server compile or check anything."""
+        for _ in range(3):
+            self.rate(1, connections)
+            if not self._server.wait_until_idle():
+                return
 
     def rate(self, seconds, connections):
         outcome = self.finish(self.start(seconds, connections))
@@ -228,7 +252,7 @@ def _export_half_plus_two(path):
 
 
 def _serve_nothing(port):
-    """Uvicorn as unflow sets it up, with a handler that takes the body and answers two bytes."""
+    """Uvicorn at its quickest, with a handler that takes the body and answers two bytes."""
     import uvicorn
 
     async def application(scope, receive, send):

@@ -14,6 +14,7 @@ from serving_requests import SERVICE, Request
 from unflow import proto
 from unflow.proto import serving as pb
 
+_FORMS = ("EAS", "gRPC", "REST rows", "REST columns", "SageMaker", "OIP JSON", "OIP binary", "OIP gRPC")
 _GZIP = (("Content-Encoding", "gzip"),)
 _EAS, _REST, _GRPC = "/api/predict/m", "/v1/models/m:predict", f"{SERVICE}Predict"
 _POST = b"POST /v1/models/m:predict HTTP/1.1\r\n"
@@ -69,18 +70,11 @@ def _echo(rng):
 
 def _predict(rng, signature, inputs):
     """A request in any form, and a function that takes the only output from its reply."""
-    form = _pick(rng, ("EAS", "gRPC", "EAS", "gRPC", "REST rows", "REST columns"))
-    request = requests.predict("m", form, inputs, signature)
-    if form != "gRPC" and rng.random() < 0.2:
-        request = Request(request.path, gzip.compress(request.body, 1), () if form == "EAS" else _GZIP)
-
-    def output(reply):
-        if form.startswith("REST"):
-            return json.loads(reply)["predictions" if form == "REST rows" else "outputs"]
-        [tensor] = (proto if form == "EAS" else pb).PredictResponse.FromString(reply).outputs.values()
-        return proto.to_array(tensor)
-
-    return request, output
+    request = requests.predict("m", form := _pick(rng, _FORMS), inputs, signature)
+    if not request.is_grpc and rng.random() < 0.2:
+        headers = request.headers + (() if form == "EAS" else _GZIP)
+        request = Request(request.path, gzip.compress(request.body, 1), headers)
+    return request, functools.partial(requests.only_output, form)
 
 
 def _examples(rng):
@@ -178,6 +172,15 @@ def _refused():
         (requests.predict("m", "REST rows", outside, "embed"), 400),
         (requests.predict("m", "gRPC", outside, "embed"), "INVALID_ARGUMENT"),
         (requests.predict("m", "gRPC", outside, "float32"), "INVALID_ARGUMENT"),
+        (requests.predict("m", "OIP JSON", outside, "embed"), 400),
+        (requests.predict("m", "OIP binary", outside, "embed"), 400),
+        (requests.predict("m", "OIP gRPC", outside, "embed"), "INVALID_ARGUMENT"),
+        (requests.predict("m", "SageMaker", outside, "embed"), 400),
+        (Request("/invocations", b"1", (("Content-Type", "image/png"),)), 415),
+        (Request("/v2/models/m/infer", b"{}", (("Inference-Header-Content-Length", "99"),)), 400),
+        (Request("/v2/models/m/infer", bomb, _GZIP), 413),
+        (requests.predict("m", "OIP binary", large, "float32"), 413),
+        (requests.predict("m", "OIP gRPC", large, "float32"), "RESOURCE_EXHAUSTED"),
         (requests.predict("m", "EAS", large, "float32"), 413),
         (requests.predict("m", "gRPC", large, "float32"), "RESOURCE_EXHAUSTED"),
     ]

@@ -11,13 +11,18 @@ from serving import harness, models
 
 from unflow import Error, proto
 from unflow._process import background
+from unflow.proto import open_inference as oip
 from unflow.proto.request_views import EasRequest
 from unflow.serving import joining, metrics, proto_calls, scheduler
 from unflow.serving.joining import Inference, Joiner
+from unflow.serving.protocols.open_inference.calls import infer
 from unflow.serving.scheduler import Lane
 from unflow.serving.servable import Source
 from unflow.serving.settings import Settings
 from unflow.serving.versions.catalog import Catalog
+from unflow.wire.open_inference import proto_messages
+from unflow.wire.open_inference.tensors import to_raw
+from unflow.wire.packed import PackedInputs
 
 
 @functools.cache
@@ -138,6 +143,27 @@ def test_scanned_requests_are_joined_by_the_shapes_of_their_rows():
         {"joined": [b"a|b"], "number": [21]},
         {"joined": [b"c"], "number": [22]},
         {"joined": [b"d|", b"e" * 200 + b"|f"], "number": [23, 23]},
+    ]
+
+
+def test_requests_with_raw_strings_are_joined_and_keep_their_own():
+    servable = loaded(models.many_strings)
+    requests = [[[b"a", b""] * 200], [[b"b" * 300, b"c"] * 200, [b"\xff", b"d"] * 200], [[b"e", b"f"] * 200]]
+
+    def decoder_of(words):
+        inputs = strings(words, b"1")
+        datatypes = {"words": "BYTES", "title": "BYTES", "ids": "INT32"}
+        heads = [{"name": name, "datatype": datatypes[name], "shape": x.shape} for name, x in inputs.items()]
+        request = oip.ModelInferRequest(inputs=heads, raw_input_contents=map(to_raw, inputs.values()))
+        view = oip.ModelInferView.FromString(request.SerializeToString())
+        return lambda: infer(servable, proto_messages.read(view), lambda *reply: reply[-1])
+
+    decoders = list(map(decoder_of, requests))
+    joiner = prepared(servable, decoders[0])
+    jobs = [Inference(servable, "Predict", each, joiner) for each in decoders]
+    assert len(set(map(joiner.kind, jobs)) - {None}) == 1 and type(jobs[0].call.inputs) is PackedInputs
+    assert [part["joined"].tolist() for part in joiner.run(jobs)] == [
+        [b"|".join(row) for row in words] for words in requests
     ]
 
 

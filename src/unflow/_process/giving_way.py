@@ -1,9 +1,9 @@
 """Lets a server's requests go before the threads that load, compile and check models.
 
-The GIL has no priorities. A request needs it about ten times, and would wait a whole switch interval each time
-for a thread that runs Python. So such a thread is traced. While it runs, the switch interval is tiny, and at its
-first function call after a request has arrived it sleeps until no request is left. It is still sure of a share
-of the time, so that a version loads on a server that is never idle.
+The GIL has no priorities. A request needs it about ten times, and would wait a whole switch interval each
+time for a thread that runs Python. So such a thread is traced. While it runs, the switch interval is tiny,
+and at its first function call after a request has arrived it sleeps until no request is left. It is still
+sure of a share of the time, so that a version loads on a server that is never idle.
 """
 
 import contextlib

@@ -57,7 +57,7 @@ class Core:
 
     def _has_requests(self) -> bool:
         """Any thread may ask."""
-        return any([lane.requests for lane in list(self._lanes.values())])
+        return any(lane.requests for lane in list(self._lanes.values()))
 
     def hold(self, size: int, whole: int) -> None:
         """Take `size` from `free_bytes` for a body of `whole` bytes so far. The caller always gives it back.

@@ -21,6 +21,7 @@ from unflow.serving import metrics
 from unflow.serving.calls import Call
 from unflow.serving.logs import log
 from unflow.serving.servable import Servable
+from unflow.wire.packed import PackedInputs
 from unflow.wire.scanned_requests import ScannedRequest
 
 T = TypeVar("T")
@@ -75,7 +76,9 @@ class Joiner:
         shapes: Hashable
         if type(inputs) is ScannedRequest:
             job.rows, shapes = inputs.layout.rows, inputs.layout.row_shapes
-        elif type(inputs) is dict and all(type(x) is np.ndarray and x.ndim for x in inputs.values()):
+        elif type(inputs) in (dict, PackedInputs) and all(
+            type(x) is np.ndarray and x.ndim for x in inputs.values()
+        ):
             sizes = set(map(len, inputs.values()))
             job.rows = sizes.pop() if len(sizes) == 1 else 0
             shapes = frozenset([(name, x.dtype, x.shape[1:]) for name, x in inputs.items()])
@@ -149,7 +152,7 @@ class Joiner:
 
 def _form(call: Call[Any]) -> Hashable:
     inputs: Mapping[str, Array] = call.inputs
-    return call.signature, call.outputs, None if type(inputs) is ScannedRequest else frozenset(inputs)
+    return call.signature, call.outputs, frozenset(inputs) if type(inputs) is dict else type(inputs)
 
 
 def _predict(servable: Servable, calls: Sequence[Call[Any]]) -> Tensors:
@@ -157,5 +160,7 @@ def _predict(servable: Servable, calls: Sequence[Call[Any]]) -> Tensors:
     parts: list[Any] = [call.inputs for call in calls]
     if servable.packed and type(parts[0]) is ScannedRequest:
         return servable.packed.predict_joined(parts)
+    if servable.packed and type(parts[0]) is PackedInputs:
+        return servable.packed.predict_together(parts)
     joined = {name: np.concatenate([part[name] for part in parts]) for name in first.inputs}
     return servable.joined.predict(joined, first.signature, first.outputs)

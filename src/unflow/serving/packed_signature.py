@@ -7,6 +7,7 @@ memory and compile time, so only a signature with many strings in a row gets one
 import functools
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,9 +15,10 @@ import numpy as np
 from unflow import proto
 from unflow.dtypes import Tensors
 from unflow.errors import InputError
+from unflow.kernels.strings.spans import LARGEST_BUFFER, span
 from unflow.signatures import Signature
 from unflow.wire.open_inference import strings
-from unflow.wire.packed import PackedInputs
+from unflow.wire.packed import PackedInputs, padded_buffer
 from unflow.wire.scanned_requests import Reader, ScannedRequest
 
 if TYPE_CHECKING:
@@ -74,6 +76,20 @@ class PackedSignature:
         if (values := self.reader.fill(requests)) is None:
             raise InputError("one of the requests is damaged")
         return dict(zip(self.signature.outputs, self._joined_entry(values)))
+
+    def predict_together(self, requests: Sequence[PackedInputs]) -> Tensors:
+        """As `predict_joined`, for requests that have been read."""
+        buffers = [each.buffer[0] for each in requests]
+        *starts, size = accumulate(map(len, buffers), initial=0)
+        if size > LARGEST_BUFFER // 2:
+            raise InputError("the requests are too large to join")
+        values = {name: np.concatenate([each[name] for each in requests]) for name in self.signature.inputs}
+        shifts = np.repeat(span(np.array(starts), 0), [len(each[self.strings[0]]) for each in requests])
+        for name in self.strings:
+            rows_last = values[name].T
+            rows_last += shifts
+        buffer = padded_buffer([each.data for each in buffers], size)[None]
+        return dict(zip(self.signature.outputs, self._joined_entry([*values.values(), buffer])))
 
     @functools.cached_property
     def _joined_entry(self) -> "JoinedEntry":

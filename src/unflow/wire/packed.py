@@ -21,7 +21,7 @@ class PackedInputs(dict[str, Array]):
         return inputs
 
 
-def padded_buffer(parts: Iterable[bytes], size: int) -> Array:
+def padded_buffer(parts: Iterable[bytes | memoryview], size: int) -> Array:
     """The parts, of `size` bytes in all, in a buffer of a power of two, as plans are looked up by shapes."""
     return np.frombuffer(b"".join([*parts, bytes((1 << size.bit_length()) - size)]), np.uint8)
 

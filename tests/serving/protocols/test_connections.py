@@ -22,7 +22,7 @@ def post(body, *headers, path=b"echo"):
 
 
 class Wire:
-    """A connection's transport and its client. /echo answers with the body, and any other path with itself."""
+    """A transport and its client. /echo answers with the body, and any other path with itself."""
 
     def __init__(self, loop):
         self._loop, self.written, self.paths = loop, b"", []
@@ -242,7 +242,9 @@ class TestEnding:
         wire.send(GET % b"held")
         wire.connection.is_retiring = True
         wire.connection.close_if_silent(float("inf"))
-        assert wire.do(wire.gate.set) == [b"/held"] and wire.is_closed and b"connection: close" in wire.written
+        assert (
+            wire.do(wire.gate.set) == [b"/held"] and wire.is_closed and b"connection: close" in wire.written
+        )
 
     @pytest.mark.parametrize(("bytes_a_second", "replies"), [(20_000, []), (1000, [408])])
     def test_a_sender_must_keep_the_pace(self, wire, bytes_a_second, replies):

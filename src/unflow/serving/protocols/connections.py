@@ -93,7 +93,10 @@ class _Connection(asyncio.Protocol):
 
     def _without_upgrade(self) -> bytes:
         """The head again, without the Upgrade that Java sends: httptools would drop the body."""
-        lines = [b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, self._parser.get_http_version().encode())]
+        lines = [
+            b"%s %s HTTP/%s"
+            % (self._parser.get_method(), self._url, self._parser.get_http_version().encode())
+        ]
         lines += [b"%s: %s" % header for header in self._headers if header[0] != b"upgrade"]
         if len(lines) > len(self._headers):  # It is CONNECT, or HTTP/2's preface.
             raise httptools.HttpParserError
@@ -134,7 +137,9 @@ class _Connection(asyncio.Protocol):
             "headers": self._headers,
         }
         is_current = version == "1.1"
-        self._arriving = RequestCycle(self, scope, is_current and parser.should_keep_alive(), is_current and self._expects)
+        self._arriving = RequestCycle(
+            self, scope, is_current and parser.should_keep_alive(), is_current and self._expects
+        )
         self._unanswered.append(self._arriving)
         if self._task:
             self.has_pipelined = True
@@ -202,7 +207,11 @@ class _Connection(asyncio.Protocol):
             self.transport.pause_reading()
 
     def resume_reading(self) -> None:
-        if self._is_read_paused and len(self._unanswered) <= 1 and not (self._refusal or self.transport.is_closing()):
+        if (
+            self._is_read_paused
+            and len(self._unanswered) <= 1
+            and not (self._refusal or self.transport.is_closing())
+        ):
             self._is_read_paused = False
             self.transport.resume_reading()
 
@@ -229,7 +238,7 @@ class _Connection(asyncio.Protocol):
         return None
 
     def _refuse_latest(self, status: int, reason: str) -> None:
-        """Refuse the request that is arriving. Those before it are answered first, or this would be theirs."""
+        """Refuse the request that is arriving. Earlier ones are answered first, or they would get this."""
         if arriving := self._arriving:
             if arriving.is_answered:
                 self.transport.close()
@@ -298,7 +307,11 @@ class Server:
     async def start(self) -> None:
         handshake = self.patience if self._tls else None
         self._accepting = await self._loop.create_server(
-            self._connect, sock=self._listener, ssl=self._tls, ssl_handshake_timeout=handshake, backlog=BACKLOG
+            self._connect,
+            sock=self._listener,
+            ssl=self._tls,
+            ssl_handshake_timeout=handshake,
+            backlog=BACKLOG,
         )
         self._check_paces(self._loop.time())
 

@@ -13,7 +13,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 
 from unflow._process import giving_way
-from unflow.errors import DeadlineError, Error, InputError
+from unflow.errors import Error, InputError
 from unflow.proto import serving as pb
 from unflow.proto.request_views import ExamplesRequest, ServingRequest, TasksRequest
 from unflow.serving import calls, config_files, ports, proto_calls
