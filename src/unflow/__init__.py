@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from unflow._process import gate as _gate
 from unflow._process.gc_tuning import making_no_garbage as _making_no_garbage
-from unflow.errors import DeadlineError, Error, FileError, InputError, MissingWeightsWarning, UnsupportedError
+from unflow.errors import (
+    DeadlineError,
+    Error,
+    FileError,
+    InputError,
+    MissingWeightsWarning,
+    PrecisionWarning,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from unflow._process.memory import limit_memory
@@ -28,6 +36,7 @@ __all__ = [
     "InputError",
     "MissingWeightsWarning",
     "Model",
+    "PrecisionWarning",
     "Ragged",
     "Sparse",
     "UnsupportedError",

@@ -54,6 +54,10 @@ class MissingWeightsWarning(UserWarning):
     """A model was loaded without values for some of its variables, and a call that reads those will fail."""
 
 
+class PrecisionWarning(UserWarning):
+    """A model was asked for a narrower precision, and does not get it as it was asked for or measured."""
+
+
 class Origin(NamedTuple):
     """A node of a model, as an error or a printed plan names it."""
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from unflow import deadlines
 from unflow.dtypes import Array
-from unflow.ir.values import Apply, Block, Staged, Tensor
+from unflow.ir.values import Apply, Block, Staged, Tensor, is_staged
 
 Observer = Callable[[Apply, Sequence[Array], Sequence[Array]], None]
 """Is shown each operation after it has run, with its operands and its results."""
@@ -46,3 +47,27 @@ class Interpreter:
         self.values.update(zip(block.params, arguments, strict=True))
         self.run(block.applies)
         return list(map(self.read, block.results))
+
+
+class FrugalInterpreter(Interpreter):
+    """Lets go of each value of `block` after its last use, and stops at a deadline."""
+
+    def __init__(
+        self, block: Block, values: Iterable[tuple[Staged, Array]] = (), observer: Observer | None = None
+    ) -> None:
+        super().__init__(values, observer)
+        self._last_user = {x: apply for apply in block.applies for x in apply.inputs() if x.block is block}
+        for result in filter(is_staged, block.results):
+            self._last_user.pop(result, None)
+
+    def run(self, applies: Iterable[Apply]) -> None:
+        for apply in applies:
+            deadlines.check()
+            super().run([apply])
+            self.release(apply)
+
+    def release(self, apply: Apply) -> None:
+        """Drop what nothing needs after this operation, which has just run."""
+        for x in apply.inputs():
+            if self._last_user.get(x) is apply:
+                self.values.pop(x, None)

@@ -7,13 +7,14 @@ import numbers
 import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unflow import dtypes
 from unflow._process import gate, plugins
 from unflow._process.cpus import available_cpus
 from unflow._process.gc_tuning import infrequent_gc
 from unflow.compiler.backends.fallbacks import Fallbacks
+from unflow.compiler.backends.narrow_tables import narrow_table_bytes
 from unflow.compiler.plan import Options
 from unflow.compiler.plan.printing import format_block
 from unflow.dtypes import Array
@@ -23,8 +24,13 @@ from unflow.ir.values import is_staged
 from unflow.model.compilation import stated_shapes
 from unflow.model.conversion import assemble
 from unflow.model.loaded import LoadedGraph, Predictor, as_names, known_switches, require_name
+from unflow.model.precision.goal import CalibrationSet, Goal, goal_for
 from unflow.model.restoring import Allocate
 from unflow.signatures import DEFAULT_SIGNATURE, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from unflow.model.precision.report import Calibration
+    from unflow.model.requests.reading import Requests
 
 _NO_TARGETS = ()
 
@@ -40,6 +46,9 @@ def load(
     disable: str | Iterable[str] = (),
     shared: str | Iterable[str] = (),
     ops: Any = (),
+    precision: str | None = None,
+    calibration: Requests | CalibrationSet | None = None,
+    tolerance: float | None = None,
 ) -> Model:
     """Open a SavedModel, the highest of a folder of versions, a `.pb`, a `.pbtxt` or a `.meta`.
 
@@ -48,6 +57,8 @@ def load(
     `disable` names rewrites and back ends to switch off, beside those that UNFLOW_DISABLE names.
     `shared` names inputs that `predict` also takes as one row, which stands for each row of the others.
     `ops` are custom ops for this model alone: functions, a dict of those by name, or plugins.
+    `precision`, "int8" or "bfloat16", makes layers and tables narrow, as far as each output's error on the
+    `calibration` requests stays within `tolerance`. `Model.calibration` then tells the outcome.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str):
         raise InputError(f"a model's path must be a str or a Path, not {reprlib.repr(path)}")
@@ -61,7 +72,8 @@ def load(
     shared = as_names(shared)
     for name in shared:
         require_name(name, "a shared input")
-    return Model(open_model(path, tags), options, allocate, shared, plugins.listed(ops))
+    goal = goal_for(precision, calibration, tolerance)
+    return Model(open_model(path, tags), options, allocate, shared, plugins.listed(ops), goal)
 
 
 def _thread_count(threads: Any) -> int:
@@ -85,11 +97,18 @@ class Model:
         allocate: Allocate | None = None,
         shared: Sequence[str] = (),
         ops: Sequence[Any] = (),
+        goal: Goal | None = None,
     ) -> None:
-        self.loaded = loaded = LoadedGraph(files, options, allocate, shared, ops)
+        self.loaded = loaded = LoadedGraph(files, options, allocate, shared, ops, pages=goal is not None)
         self.path, self.signatures, self.compilation = loaded.path, loaded.signatures, loaded.compilation
         self.signature_defs = loaded.signature_defs
         self._predictors, self._entries = loaded.predictors, loaded.entries
+        self.calibration: Calibration | None = None
+        """If a precision was asked for: which layers have it, and what that costs each output."""
+        if goal:
+            from unflow.model.precision.guard import calibrate
+
+            self.calibration = calibrate(loaded, goal)
 
     def __repr__(self) -> str:
         return f"<unflow.Model {str(self.path)!r}, signatures {list(self.signatures)}>"
@@ -234,10 +253,11 @@ class Model:
 
     @property
     def dense_bytes(self) -> int:
-        """The size of the compiled weights of which a back end keeps a packed copy."""
+        """The size of the compiled weights of which a plan keeps a packed or narrow copy."""
         blocks = [variant.plan.block for variant in self.loaded.variants() if variant.plan]
         heavy = [apply for block in blocks for apply in block.walk() if apply.primitive.heavy]
-        return sum({id(x): x.nbytes for apply in heavy for x in apply.operands if not is_staged(x)}.values())
+        packed = {id(x): x.nbytes for apply in heavy for x in apply.operands if not is_staged(x)}
+        return sum(packed.values()) + max(map(narrow_table_bytes, blocks), default=0)
 
 
 def _as_feeds(feeds: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unflow._process import gate
+from unflow.compiler.backends.precision import Narrowing
 from unflow.compiler.plan import Options
 from unflow.dtypes import Array
 from unflow.errors import InputError
@@ -35,6 +36,9 @@ class Compilation:
     """Whether a plan is complete before its first call and is never replaced, so answers keep their bits."""
     stated_shapes: tuple[Mapping[Port, Shape], ...] = ()
     """Shapes of inputs that the caller expects. A call that has them is compiled as if they were declared."""
+    narrowing: Narrowing | None = None
+    measured: frozenset[Port] | None = None
+    """The tensors whose error under `narrowing` is known. A call for any other is exact. None is all."""
     _recurring: weakref.WeakSet[RecurringShapes] = field(default_factory=weakref.WeakSet)
     _lock: gate.Lock = field(default_factory=gate.Lock)
 
@@ -50,6 +54,17 @@ class Compilation:
             if (disabled := self.options.disabled.union(names)) != self.options.disabled:
                 self.options = self.options._replace(disabled=disabled)
                 self.store.epoch += 1
+
+    def narrow(self, narrowing: Narrowing | None, measured: frozenset[Port] | None) -> None:
+        """Each plan is compiled anew at its next use."""
+        with self.store.lock:
+            self.narrowing, self.measured = narrowing, measured
+            self.store.epoch += 1
+
+    def options_for(self, fetches: Iterable[Port]) -> Options:
+        if self.narrowing and (self.measured is None or self.measured.issuperset(fetches)):
+            return self.options._replace(narrowing=self.narrowing)
+        return self.options
 
     def settle(self, shapes: Mapping[Port, Shape]) -> None:
         """From now on, let the way that a call takes follow from its inputs and the stated shapes alone."""

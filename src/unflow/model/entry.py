@@ -80,7 +80,7 @@ class Entry:
 
     @property
     def options(self) -> Options:
-        return self.compilation.options
+        return self.compilation.options_for(self.schedule.fetches)
 
     @property
     def variants(self) -> dict[Assumption, Variant]:
@@ -203,6 +203,8 @@ class Entry:
     def _may_specialize(self, variant: Variant, assumption: Assumption, arrays: Sequence[Array]) -> bool:
         if not variant.plan or variant.feedback or RECURRING_SHAPES in self.options.disabled:
             return False
+        if (narrowing := self.options.narrowing) and narrowing.layers:  # It is the plan that was measured.
+            return False
         return any(x.shape != shape for x, (_, shape) in zip(arrays, assumption))
 
     def _specialized(
@@ -216,7 +218,7 @@ class Entry:
         assert general.plan
         if general.plan.copies_many_weights or general.footprint.bytes_for(arrays) > _MOST_SPECIALIZED_BYTES:
             return None
-        options, block, uses_state = self.options, general.plan.block, general.uses_state
+        options, block, uses_state = self.options, general.plan.exact_block, general.uses_state
         twin = tuple(
             (x.dtype, (*(shape or ())[:1], *x.shape[1:])) for x, (_, shape) in zip(arrays, assumption)
         )
@@ -230,7 +232,7 @@ class Entry:
                 sized, arrays
             ):
                 return None
-            plan = Plan(sized, options._replace(is_complete=True), self.evaluator.shared)
+            plan = self._plan(sized, uses_state, is_complete=True)
             plan.prepare()
         variant = Variant(plan.run, plan, general.epoch, uses_state, admission.Footprint.of(sized))
         return self._adapted(variant, twin)
@@ -276,7 +278,7 @@ class Entry:
 
     @infrequent_gc()
     def _compile(self, assumption: Assumption, feedback: TypeFeedback) -> Variant:
-        options = self.options
+        options = self.compilation.options
         if not options.compile or COMPILER in options.disabled or not (self.feeds or self.schedule.fetches):
             return self._uncompiled()
         try:
@@ -286,15 +288,15 @@ class Entry:
                     trace = self.stage(assumption)
                 if reasons := self.blockers | pipeline.refusals(trace.block):
                     raise refusal(self.what, reasons)
-                complete = self.options._replace(is_complete=self.compilation.is_settled)
-                plan = Plan(trace.block, complete, self.evaluator.shared)
+                plan = self._plan(trace.block, trace.uses_state, is_complete=self.compilation.is_settled)
         except Exception as error:
             if isinstance(error, UnsupportedError) or self.options.strict:
                 raise
             if not isinstance(error, Error):
                 log.warning("%s could not be compiled, and runs more slowly", self.what, exc_info=True)
             return self._uncompiled()
-        epoch = trace.epoch if self.options is options else STALE  # Something was switched off meanwhile.
+        # Something may have been switched off meanwhile.
+        epoch = trace.epoch if self.compilation.options is options else STALE
         variant = Variant(plan.run, plan, epoch, trace.uses_state, admission.Footprint.of(trace.block))
         if any(apply.primitive is observe for apply in trace.block.walk()) and can_run_again(
             trace.block, trace.uses_state
@@ -302,6 +304,19 @@ class Entry:
             variant.feedback = feedback
             variant.run = functools.partial(self._run_and_learn, variant, plan, feedback)
         return self._adapted(variant, assumption)
+
+    def _plan(self, block: Block, uses_state: bool, *, is_complete: bool) -> Plan:
+        """One with narrow layers is compiled in full, since the back ends that would stand in are exact."""
+        options = self.options
+        if options.narrowing and uses_state:
+            if self.compilation.measured and self.schedule.fetches:
+                log.warning("%s is exact from now on, since weights that were measured can change", self.what)
+            options = options._replace(narrowing=None)
+        is_narrow = bool(options.narrowing and options.narrowing.layers)
+        plan = Plan(block, options._replace(is_complete=is_complete or is_narrow), self.evaluator.shared)
+        if is_narrow:
+            plan.prepare()
+        return plan
 
     def _run_and_learn(
         self, variant: Variant, plan: Plan, feedback: TypeFeedback, *values: Array

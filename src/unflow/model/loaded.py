@@ -72,6 +72,8 @@ class LoadedGraph:
         allocate: Allocate | None,
         shared: Sequence[str],
         ops: Sequence[Any],
+        *,
+        pages: bool = False,
     ) -> None:
         graph_def = files.meta_graph.graph_def
         self.path = files.origin
@@ -104,7 +106,7 @@ class LoadedGraph:
         self.shared = tuple(shared)
         """The names of the inputs that may come as one row. They hold for predictors that are made later."""
         with blas.Limit(options.threads):
-            self.blockers = restore(files, self.graph, self.evaluator, allocate)
+            self.blockers = restore(files, self.graph, self.evaluator, allocate, pages=pages)
             if files.kind == "keras":
                 self._find_output_types(files)
         self.predictors: dict[Any, Predictor] = {}

@@ -8,22 +8,28 @@ from __future__ import annotations
 import io
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unflow._process import gate
 from unflow._process.cpus import available_cpus
+from unflow._process.warning import warn_caller
+from unflow.compiler.backends.llvm.tiled.backend import instruction_for
+from unflow.compiler.backends.precision import Narrowing
 from unflow.compiler.plan import Options
 from unflow.dtypes import Array, uint8
-from unflow.errors import UnsupportedError
+from unflow.errors import PrecisionWarning, UnsupportedError
 from unflow.formats import ModelFiles
-from unflow.graph.nodes import FunctionRef, Node
+from unflow.graph.nodes import FunctionRef, Node, Port
 from unflow.ir.resources import Variable
 from unflow.model.api import Model
 from unflow.model.loaded import LoadedGraph
 from unflow.model.object_graph import OBJECT_GRAPH_KEY
 from unflow.proto import AttrValue, MetaGraphDef
+
+if TYPE_CHECKING:
+    from unflow.model.precision.report import Calibration
 
 _STORE = "store"
 _MOVED = {
@@ -79,6 +85,7 @@ def reduce(model: Model) -> tuple[Any, ...]:
         arrays,
         model.loaded.shared,
         model.loaded.ops,
+        model.calibration and (model.calibration, model.compilation.narrowing, model.compilation.measured),
     )
 
 
@@ -105,6 +112,7 @@ def rebuild(
     arrays: list[tuple[Array, bool]],
     shared: tuple[str, ...] = (),
     ops: tuple[Any, ...] = (),
+    calibrated: tuple[Calibration, Narrowing | None, frozenset[Port]] | None = None,
 ) -> Model:
     meta_graph = MetaGraphDef.FromString(graph)
     signature_defs = dict(MetaGraphDef(signature_def=meta_graph.signature_def).signature_def)
@@ -134,4 +142,19 @@ def rebuild(
         if isinstance(resource, Variable):
             vars(resource).setdefault("memory", [resource.value])  # 0.2.0's have none.
     model.signature_defs = model.loaded.signature_defs = signature_defs
+    if calibrated:
+        _keep_precision(model, *calibrated)
     return model
+
+
+def _keep_precision(
+    model: Model, calibration: Calibration, narrowing: Narrowing | None, measured: frozenset[Port]
+) -> None:
+    model.calibration = calibration
+    model.compilation.narrow(narrowing, measured)
+    if calibration.instruction and calibration.instruction != instruction_for(calibration.precision):
+        warn_caller(
+            f"{model.path} was calibrated on a processor that multiplies {calibration.precision} in another"
+            " way, so its error and its speed may differ here. Load it here to measure them.",
+            PrecisionWarning,
+        )

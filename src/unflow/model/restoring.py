@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 import os
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from unflow import deadlines, dtypes
 from unflow import prims as p
+from unflow._process import paging
+from unflow._process.warning import warn_caller
 from unflow.compiler import pipeline
 from unflow.compiler.frontend.evaluator import Evaluator
 from unflow.compiler.frontend.schedule import Schedule
 from unflow.dtypes import Array
 from unflow.errors import FileError, MissingWeightsWarning, Origin, UnsupportedError
-from unflow.formats import ModelFiles
+from unflow.formats import Checkpoint, ModelFiles, slices
 from unflow.graph.nodes import Graph, Port, parse_port
 from unflow.ir.trace import eagerly
 from unflow.ir.values import Block, Tensor
@@ -29,12 +28,16 @@ from unflow.model.weight_sources import VARIABLES, WeightSources, listed_assets
 Allocate = Callable[[str, Array], Array]
 LONGEST_LOAD_SECONDS = 3600
 """The time limit on a model's own initialisers and saver, in which a loop may never end."""
+_SMALLEST_PAGED_BYTES = 16 << 20
 
 
 def restore(
-    files: ModelFiles, graph: Graph, evaluator: Evaluator, allocate: Allocate | None
+    files: ModelFiles, graph: Graph, evaluator: Evaluator, allocate: Allocate | None, *, pages: bool = False
 ) -> dict[Origin, str]:
-    """Restore a model. Returns the nodes that this needed and that cannot be run, with the reasons."""
+    """Restore a model. Returns the nodes that this needed and that cannot be run, with the reasons.
+
+    With `pages`, large matrices go straight to temporary files, since calls will read narrow copies.
+    """
     if files.kind == "pickle":
         return {}
     try:
@@ -44,7 +47,7 @@ def restore(
         with deadlines.deadline(LONGEST_LOAD_SECONDS):
             feeds = _asset_paths(files)
             evaluator.store.files.declare(path.item() for path in feeds.values())
-            blockers = _read_checkpoint(files, graph, evaluator, sources, feeds, allocate)
+            blockers = _read_checkpoint(files, graph, evaluator, sources, feeds, allocate, pages)
             return blockers | _run(graph, evaluator, sources.initialisers, feeds)
     except MissingWeightsWarning:  # The user has made warnings into errors.
         raise
@@ -59,6 +62,7 @@ def _read_checkpoint(
     sources: WeightSources,
     feeds: dict[Port, Array],
     allocate: Allocate | None,
+    pages: bool,
 ) -> dict[Origin, str]:
     if (checkpoint := files.checkpoint) is None:
         return {}
@@ -67,8 +71,9 @@ def _read_checkpoint(
     def read(prefix: bytes, name: str, shape_and_slice: str) -> Array:
         if prefix != own_prefix:
             raise UnsupportedError("a model may restore only from its own checkpoint")
-        array = checkpoint.read(sources.key_of(name), shape_and_slice)
-        array = move(f"{name} {shape_and_slice}".strip(), array)
+        key = sources.key_of(name)
+        if (array := _read_paged(checkpoint, key, shape_and_slice) if pages else None) is None:
+            array = move(f"{name} {shape_and_slice}".strip(), checkpoint.read(key, shape_and_slice))
         array.flags.writeable = False
         return array
 
@@ -91,6 +96,14 @@ def _read_checkpoint(
     return blockers
 
 
+def _read_paged(checkpoint: Checkpoint, key: str, shape_and_slice: str) -> Array | None:
+    shape = slices.shape_of(checkpoint.region(key, shape_and_slice))
+    is_large = len(shape) > 1 and math.prod(shape) * dtypes.float32.itemsize >= _SMALLEST_PAGED_BYTES
+    if not is_large or checkpoint.spec(key)[0] != dtypes.to_datatype(dtypes.float32):
+        return None
+    return paging.paged_out(shape, dtypes.float32, checkpoint.pieces(key, shape_and_slice))
+
+
 def _report_missing(files: ModelFiles, graph: Graph, sources: WeightSources) -> None:
     """Refuse a SavedModel that lacks weights which it should hold and its signatures need. Warn of others.
 
@@ -111,9 +124,7 @@ def _report_missing(files: ModelFiles, graph: Graph, sources: WeightSources) -> 
     should_be_stored = files.checkpoint is None if sources.restore_op else sources.declared.keys() & names
     if files.kind == "saved_model" and files.meta_graph.signature_def and should_be_stored:
         raise FileError(message, code="NOT_FOUND")
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = list(itertools.takewhile(lambda name: name.startswith(("unflow.", "contextlib")), modules))
-    warnings.warn(message, MissingWeightsWarning, stacklevel=len(ours) + 1)
+    warn_caller(message, MissingWeightsWarning)
 
 
 def _run(

@@ -8,14 +8,15 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from unflow import deadlines, dtypes
+from unflow import dtypes
 from unflow import prims as p
 from unflow._process import blas, gate
+from unflow.compiler.backends.narrow_tables import with_paged_tables
 from unflow.compiler.frontend.deferred_ops import deferred
 from unflow.compiler.frontend.type_feedback import GuardFailed
 from unflow.compiler.optimize import rounding
@@ -23,9 +24,11 @@ from unflow.compiler.plan import COMPILER, Plan, backends_for
 from unflow.compiler.rows import RowsInterfere
 from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error
+from unflow.ir.interpret import FrugalInterpreter
 from unflow.ir.trace import Trace, eagerly
-from unflow.ir.values import Apply, Block, Effect, is_staged
+from unflow.ir.values import Apply, Block, Effect
 from unflow.model.entry import Entry
+from unflow.model.variants import Variant
 
 _ULPS = 32
 """How far jitter moves a number. It covers the error of a sum of some thousands of terms."""
@@ -65,7 +68,7 @@ class SelfCheck:
         if plan not in self._plain:
             self._plain = {plan: _repeatable(stage(rewrite=False).block)}
         plain = self._plain[plan]
-        case = _Case(plain, arrays, self._most_bytes)
+        case = _Case(plain, arrays, self._most_bytes, is_narrow=bool(self._entry.options.narrowing))
         compiled = case.run_plan(plan)
         verdict = Verdict(compiled, case.plain, case.differing(compiled), [])
         if case.agrees(compiled):
@@ -85,14 +88,8 @@ class SelfCheck:
 
     def _compiled_for(self, arrays: Sequence[Array]) -> tuple[Plan, Callable[..., Trace]]:
         """The plan that serves these inputs, and a function that records its program with other settings."""
-        assumption = self._entry.assumption_for(arrays)
-        variant = self._entry.compile(assumption)
-        if variant.plan is None or not p.meets_preconditions(variant.plan.block, arrays):
-            raise Inconclusive("it is not compiled")
-        if variant.uses_state:
-            raise Inconclusive("it touches variables or tables that change")
-        _repeatable(variant.plan.block)
-        return variant.plan, functools.partial(self._entry.stage, assumption, variant.feedback, annotate=None)
+        (plan, variant), assumption = repeatable_plan(self._entry, arrays), self._entry.assumption_for(arrays)
+        return plan, functools.partial(self._entry.stage, assumption, variant.feedback, annotate=None)
 
     def _culprits(self, case: _Case, plan: Plan, stage: Callable[..., Trace]) -> list[str]:
         """The first rewrite that changes the answer, or else the back ends without which it is right."""
@@ -102,7 +99,7 @@ class SelfCheck:
             return not case.agrees(case.interpret(stage(limit=count).block))
 
         try:
-            if fired and not case.agrees(case.interpret(plan.block)):
+            if fired and not case.agrees(case.interpret(plan.exact_block)):
                 return [fired[bisect.bisect_left(range(1, len(fired)), True, key=is_wrong_after)]]
         except (Inconclusive, DeadlineError):  # The answer is known to be wrong, so no rewrite is trusted.
             return list(dict.fromkeys(fired))
@@ -113,6 +110,17 @@ class SelfCheck:
                 if case.agrees(case.run_plan(Plan(plan.block, without))):
                     return list(suspects)
         return [COMPILER]
+
+
+def repeatable_plan(entry: Entry, arrays: Sequence[Array]) -> tuple[Plan, Variant]:
+    """The plan that serves these inputs, and its variant, if it gives them one answer and changes nothing."""
+    variant = entry.compile(entry.assumption_for(arrays))
+    if variant.plan is None or not p.meets_preconditions(variant.plan.block, arrays):
+        raise Inconclusive("it is not compiled")
+    if variant.uses_state:
+        raise Inconclusive("it touches variables or tables that change")
+    _repeatable(variant.plan.block)
+    return variant.plan, variant
 
 
 def _repeatable(block: Block) -> Block:
@@ -129,8 +137,8 @@ def _repeatable(block: Block) -> Block:
 class _Case:
     """One input, and the plain program's answer to it."""
 
-    def __init__(self, plain: Block, arrays: Sequence[Array], most_bytes: float) -> None:
-        self.arrays, self._most_bytes = arrays, most_bytes
+    def __init__(self, plain: Block, arrays: Sequence[Array], most_bytes: float, *, is_narrow: bool) -> None:
+        self.arrays, self._most_bytes, self._is_narrow = arrays, most_bytes, is_narrow
         self.plain = self.interpret(plain)
         self._jittered = functools.cache(functools.partial(self.interpret, plain))
         self._jitters = list(rounding.jitters(_ULPS))
@@ -138,11 +146,14 @@ class _Case:
     def interpret(self, block: Block, jitter: rounding.Jitter | None = None) -> Outcome:
         if not p.meets_preconditions(block, self.arrays):
             raise Inconclusive("its sizes are beyond those that can be compiled")
-        interpreter = _FrugalInterpreter(block, jitter, self._most_bytes)
+        block = with_paged_tables(block) if self._is_narrow else block
+        interpreter = _BoundedInterpreter(block, jitter, self._most_bytes)
         with eagerly():
             return _outcome(lambda: interpreter.call(block, *self.arrays), lambda error: error)
 
     def run_plan(self, plan: Plan) -> Outcome:
+        if self._is_narrow:  # Calibration has held the back ends to the rewritten program.
+            return self.interpret(plan.exact_block)
         plan.prepare()  # Otherwise a back end that is slow to compile would not answer yet.
         return _outcome(lambda: plan.run(*self.arrays), plan.blame)
 
@@ -189,23 +200,17 @@ def _excess(got: Array, plain: Array) -> Array:
     return np.where(finite, rounding.gaps(got, plain) - relative * sizes - share * sizes.max(initial=0), 0)
 
 
-class _FrugalInterpreter(rounding.JitteredInterpreter):
-    """Lets go of each value of `block` after its last use, and stops at a deadline or a limit of memory."""
+class _BoundedInterpreter(FrugalInterpreter):
+    """Stops at a limit of memory."""
 
     def __init__(self, block: Block, jitter: rounding.Jitter | None, most_bytes: float) -> None:
-        super().__init__(jitter)
-        self._most_bytes = most_bytes
-        self._last_user = {x: apply for apply in block.applies for x in apply.inputs() if x.block is block}
-        for result in filter(is_staged, block.results):
-            self._last_user.pop(result, None)
+        super().__init__(block)
+        self._jittered, self._most_bytes = rounding.JitteredInterpreter(jitter), most_bytes
 
-    def run(self, applies: Iterable[Apply]) -> None:
-        for apply in applies:
-            deadlines.check()
-            super().run([apply])
-            held = sum(x.nbytes for x in self.values.values() if 0 not in x.strides)
-            if held > self._most_bytes:
-                raise Error("the limit of memory is reached", code="RESOURCE_EXHAUSTED")
-            for x in apply.inputs():
-                if self._last_user.get(x) is apply:
-                    self.values.pop(x, None)
+    def evaluate(self, apply: Apply, operands: Sequence[Array]) -> Sequence[Array]:
+        return super().evaluate(apply, operands) if apply.blocks else self._jittered.evaluate(apply, operands)
+
+    def release(self, apply: Apply) -> None:
+        if sum(x.nbytes for x in self.values.values() if 0 not in x.strides) > self._most_bytes:
+            raise Error("the limit of memory is reached", code="RESOURCE_EXHAUSTED")
+        super().release(apply)

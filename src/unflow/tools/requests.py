@@ -9,10 +9,9 @@ from unflow.compiler.plan import Options
 from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.formats import ModelFiles
-from unflow.graph.nodes import parse_port
 from unflow.model import Model
 from unflow.model.entry import Entry
-from unflow.model.requests.fitting import Fitter
+from unflow.model.requests.fitting import Fitter, fetches_of
 from unflow.model.requests.reading import Request
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.tools.sample_inputs import make_up
@@ -43,12 +42,7 @@ class Call:
 
     @property
     def fetches(self) -> dict[str, str]:
-        """The tensor behind each result's name. A sparse or ragged output has several."""
-        return {
-            f"{name}[{position}]" if spec.components else name: str(parse_port(part.tensor))
-            for name, spec in self.signature.outputs.items()
-            for position, part in enumerate(spec.components or [spec])
-        }
+        return fetches_of(self.signature)
 
 
 class Caller(Fitter):

@@ -7,6 +7,7 @@ one, such as a gradient, an export, a pickle or another signature, finds its exa
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,10 @@ from unflow.ir.sizes import same
 from unflow.ir.values import Apply, Block, Tensor, is_typed
 from unflow.ops.segments import sparse_segment_reduce
 from unflow.prims.bags import BagColumns, Column, EmbeddingTable, OneHot, bags, joined_bags
-from unflow.prims.narrow_rows import PAGED, gather_rows, narrowed
+from unflow.prims.narrow_rows import PAGED, gather_rows, narrowed, widened
+
+PAGED_TABLES = ((None, PAGED),)
+"""As `Narrowing.tables`: every look-up is exact, and brings no table back into memory."""
 
 
 class LookUp(NamedTuple):
@@ -44,7 +48,6 @@ def look_ups(block: Block) -> Iterator[LookUp]:
 
 def narrow_copy(shard: Array, precision: str, shared: Shared) -> Array:
     """It is made once, and lasts as long as a plan or the caller holds it."""
-    paging.page_out(shard)
     if precision == PAGED:
         return shard
     return shared.derived(shard, ("rows", precision), functools.partial(narrowed, shard, precision))
@@ -57,6 +60,44 @@ def with_narrow_tables(block: Block, narrowing: Narrowing | None, shared: Shared
         return block
     with np.errstate(all="ignore"):
         return _Narrower(block, precisions, shared).result()
+
+
+def with_paged_tables(block: Block) -> Block:
+    return with_narrow_tables(block, Narrowing(PAGED, frozenset(), PAGED_TABLES), Shared())
+
+
+def nodes_of(apply: Apply) -> list[Origin]:
+    """The operation's node, and those of the look-ups that it has joined."""
+    return [apply.node, *(column.node for column in _columns(apply))]
+
+
+def with_rounded_rows(apply: Apply, node: Origin, precision: str, results: Sequence[Array]) -> list[Array]:
+    """The results of a node's PAGED look-ups, about as a narrow table gives them.
+
+    A bag is rounded in place of its rows, which errs by as much.
+    """
+
+    def rounded(x: Array) -> Array:
+        return widened(narrowed(x.reshape(-1, x.shape[-1]), precision), precision).reshape(x.shape)
+
+    results = list(results)
+    if apply.primitive is gather_rows:
+        return list(map(rounded, results))
+    places = apply.params["layout"].results if apply.primitive is joined_bags else itertools.repeat(0)
+    for column, at in zip(_columns(apply), places):
+        if column.node == node and column.table.precision == PAGED:
+            results[at] = results[at].copy()
+            own = results[at][:, column.offset : column.offset + column.table.width]
+            own[...] = rounded(own)
+    return results
+
+
+def narrow_table_bytes(block: Block) -> int:
+    """The size of the narrow copies that a program reads."""
+    copies = [apply.operands[0] for apply in block.walk() if apply.primitive is gather_rows]
+    tables = [column.table for apply in block.walk() for column in _columns(apply)]
+    copies += [shard for table in tables if table.precision for shard in table.shards]
+    return sum({id(x): x.nbytes for x in copies}.values())
 
 
 def _gathered(apply: Apply) -> Array | None:

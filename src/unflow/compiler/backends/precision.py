@@ -47,6 +47,12 @@ def quantized_weights(w: Array, largest: int = LARGEST_WEIGHT, axis: int = -2) -
     return np.rint(w / scales).astype(np.int8), scales
 
 
+def can_round(apply: Apply) -> bool:
+    """Whether it is a layer that `with_rounded_operands` takes."""
+    is_layer = apply.primitive in (p.matmul, p.affine, p.conv, p.conv_transpose, attention)
+    return is_layer and apply.outputs[0].type.dtype == float32
+
+
 def with_rounded_operands(apply: Apply, precision: str, operands: Sequence[Array]) -> Array:
     """A layer's result by its NumPy rule, from operands that are rounded as narrow kernels round them.
 

@@ -23,22 +23,25 @@ def format_block(block: Block, steps: Mapping[Block, Sequence[Apply | Region]] |
     return re.sub(r"axis\((%\d+),(\d+)\)", r"\1.\2", text)
 
 
-def _lines(block: Block, steps: Mapping[Block, Sequence[Apply | Region]], indent: str) -> Iterator[str]:
+def _lines(
+    block: Block, steps: Mapping[Block, Sequence[Apply | Region]], indent: str, within: Region | None = None
+) -> Iterator[str]:
     for param in block.params:
         yield f"{indent}take {_typed(param)}"
     for step in steps.get(block, block.applies):
         if isinstance(step, Region):
             yield f"{indent}{_place(step)}:"
             for apply in step.applies:
-                yield from _apply_lines(apply, steps, indent + "  ")
+                yield from _apply_lines(apply, steps, indent + "  ", step)
         else:
-            yield from _apply_lines(step, steps, indent)
+            yield from _apply_lines(step, steps, indent, within)
     yield f"{indent}give {', '.join(map(_brief, block.results))}"
 
 
 def _place(region: Region) -> str:
     """The region's back ends, with what decides between them."""
     first, *others = region.backends
+    others = [] if region.narrow_layers else others  # It is compiled before its first call.
     backends = [*(others or [NumPy()]), first] if region.least_input else [first, *others]
     text = backends[0].name
     for before, backend in itertools.pairwise(backends):
@@ -47,16 +50,19 @@ def _place(region: Region) -> str:
     return text.replace("_", " ")
 
 
-def _apply_lines(apply: Apply, steps: Mapping[Block, Sequence[Apply | Region]], indent: str) -> Iterator[str]:
+def _apply_lines(
+    apply: Apply, steps: Mapping[Block, Sequence[Apply | Region]], indent: str, within: Region | None
+) -> Iterator[str]:
     params = {key: value for key, value in apply.params.items() if key not in ("blocks", "types")}
     shown = [
         *map(_brief, apply.operands),
         *(f"{k}={_brief(v)}" for k, v in params.items() if not callable(v)),
     ]
     targets = f"{', '.join(map(_typed, apply.outputs))} = " if apply.outputs else ""
-    yield f"{indent}{targets}{apply.primitive.name}({', '.join(shown)})  # {apply.node.name!r}"
+    narrow = f" in {within.precision}" if within and apply in within.narrow_layers else ""
+    yield f"{indent}{targets}{apply.primitive.name}({', '.join(shown)}){narrow}  # {apply.node.name!r}"
     for inner in apply.blocks:
-        yield from _lines(inner, steps, indent + "  | ")
+        yield from _lines(inner, steps, indent + "  | ", within)
 
 
 def _typed(value: Staged) -> str:

@@ -22,6 +22,19 @@ class Fitted(NamedTuple):
     entry: Entry
     values: list[Array]
 
+    @property
+    def result_names(self) -> list[str]:
+        return list(fetches_of(self.signature))
+
+
+def fetches_of(signature: Signature) -> dict[str, str]:
+    """The tensor behind each result's name. A sparse or ragged output has several."""
+    return {
+        f"{name}[{position}]" if spec.components else name: str(parse_port(part.tensor))
+        for name, spec in signature.outputs.items()
+        for position, part in enumerate(spec.components or [spec])
+    }
+
 
 class Fitter:
     """Fits requests to a model, by `signature` and for `outputs` where a request names none."""

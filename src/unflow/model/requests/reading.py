@@ -44,11 +44,18 @@ class Request:
 def read_requests(source: Requests, note: Callable[[str], object] = warnings.warn) -> Iterator[Request]:
     """The requests in a file, in a server's prediction log, or in dicts. `note` hears of what is left out."""
     if not isinstance(source, str | os.PathLike):
-        yield from map(Request, [source] if isinstance(source, Mapping) else source)
+        yield from map(_from_object, [source] if isinstance(source, Mapping) else source)
     elif not os.path.isfile(source) and (files := prediction_logs.find(os.fspath(source))):
         yield from _read_log(files, note)
     else:
         yield from _read_file(Path(source), note)
+
+
+def _from_object(given: Any) -> Request:
+    """Inputs, or a dict with a signature's name and its inputs, as in the body of a REST request."""
+    if isinstance(given, Mapping) and given.keys() == {"signature_name", "inputs"}:
+        return Request(given["inputs"], str(given["signature_name"]))
+    return given if isinstance(given, Request) else Request(given)
 
 
 def _read_log(files: list[prediction_logs.LogFile], note: Callable[[str], object]) -> Iterator[Request]:
