@@ -129,12 +129,16 @@ def application(
     tags: tuple[str, ...] | None = None,
     plugins: tuple[str, ...] = (),
     threads: int = 1,
+    precision: str | None = None,
+    calibration: str | None = None,
+    tolerance: float | None = None,
     **options: Any,
 ) -> Any:
     """What `ray.serve.run` takes. It answers EAS and REST requests as `unflow serve` does.
 
     Every node must be able to read `model`. A replica reserves `threads` cores. `options` are those of
-    `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`.
+    `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`. `precision`, `calibration` and
+    `tolerance` are as the server's options.
     """
     from ray import serve
 
@@ -149,6 +153,9 @@ def application(
         tags=tags,
         plugins=plugins,
         op_threads=threads,
+        precision=precision,
+        calibration=calibration and os.path.abspath(calibration),
+        tolerance=tolerance,
         max_queue=options.get("max_ongoing_requests", _ONGOING_REQUESTS),
     )
     actor = {"num_cpus": threads, **options.pop("ray_actor_options", {})}

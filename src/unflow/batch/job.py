@@ -27,6 +27,7 @@ from unflow.batch.settings import Settings
 from unflow.errors import FileError, InputError
 from unflow.formats.replacing import check_free, replacing
 from unflow.model import load
+from unflow.model.precision.goal import CalibrationSet
 
 _REJECTS = pa.schema(
     {"file": pa.string(), "row": pa.int64(), "column": pa.string(), "error": pa.string(), "data": pa.string()}
@@ -84,7 +85,15 @@ def run(
     if not any(part.size or part.is_stream for part in parts):
         raise FileError(f"{files[0]} is empty{', and so are the other files' * (len(files) > 1)}")
     plugins.load(settings.plugins)
-    model = load(settings.model, settings.tags, threads=1)
+    requests = CalibrationSet(settings.calibration, settings.signature, settings.outputs or ())
+    model = load(
+        settings.model,
+        settings.tags,
+        precision=settings.precision,
+        calibration=requests,
+        tolerance=settings.tolerance,
+        threads=1,
+    )
     output = _check_destination(destination, [*files, *map(str, journal.model_files(model.path))])
     scorer = Scorer(model, settings, threads or available_cpus())
     summary = Summary(left_out=list(listing.left_out))

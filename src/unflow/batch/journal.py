@@ -24,6 +24,7 @@ from unflow.batch.readers.rows import Problem
 from unflow.batch.scoring import Scored
 from unflow.batch.settings import Settings
 from unflow.errors import FileError
+from unflow.formats import prediction_logs
 from unflow.formats.checkpoint_files import BUNDLE_SUFFIX, STATE_FILE
 from unflow.formats.replacing import replacing
 
@@ -47,13 +48,18 @@ def model_files(model: Path) -> list[Path]:
     return sorted([*model.glob("saved_model.*"), *model.glob("variables/*"), *model.glob("assets/**/*")])
 
 
+def _calibration_files(settings: Settings) -> list[str]:
+    path = settings.calibration
+    return [path, *(file.path for file in prediction_logs.find(path))] if path else []
+
+
 class Journal:
     """The folder of one job's finished parts, from which a later run resumes."""
 
     def __init__(self, folder: Path, settings: Settings, model: Path, *, is_shared: bool) -> None:
         """Create the folder. It is private unless `is_shared`, when a cluster's users must write to it."""
         self.folder = folder
-        files = _stamps([*model_files(model), *settings.plugins])
+        files = _stamps([*model_files(model), *settings.plugins, *_calibration_files(settings)])
         # One meta graph may serve several checkpoints, among which the name that was given chooses.
         settings = dataclasses.replace(settings, model="" if model.is_dir() else Path(settings.model).name)
         self._job = (importlib.metadata.version("unflow"), settings, files)

@@ -11,6 +11,9 @@ class Settings:
     model: str
     tags: tuple[str, ...] | None = None
     plugins: tuple[str, ...] = ()
+    precision: str | None = None
+    calibration: str | None = None
+    tolerance: float | None = None
     signature: str | None = None
     outputs: tuple[str, ...] | None = None
     keep: tuple[str, ...] = ()

@@ -56,6 +56,26 @@ def add_plugin(parser: Any) -> None:
     parser.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=what)
 
 
+def add_precision(parser: argparse.ArgumentParser, usual_requests: str = "") -> None:
+    add = parser.add_argument_group("precision").add_argument
+    what = "make layers and tables narrow, as far as the tolerance allows (the model's own)"
+    add("--precision", choices=("int8", "bfloat16"), help=what)
+    what = f"the requests on which that is measured{usual_requests and f' ({usual_requests})'}"
+    add("--calibration", metavar="FILE", type=filled, help=what)
+    what = "the error that an output may have, as a share of its standard deviation (0.1)"
+    add("--tolerance", metavar="ERROR", type=tolerance, help=what)
+
+
+def precision_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    if not arguments.precision and (arguments.calibration or arguments.tolerance is not None):
+        raise Error("--calibration and --tolerance need --precision")
+    return {
+        "precision": arguments.precision,
+        "calibration": arguments.calibration and os.path.expanduser(arguments.calibration),
+        "tolerance": arguments.tolerance,
+    }
+
+
 def add_server(parser: argparse.ArgumentParser) -> None:
     """What `serve` and `tf-serving` share."""
     group = parser.add_argument_group("server")
@@ -87,6 +107,7 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add_plugin(group)
     what = "as --plugin, but only the model of that name gets its ops; may be repeated"
     add("--model-plugin", metavar="NAME=MODULE", type=_model_plugin, action="append", default=[], help=what)
+    add_precision(parser, "each version's warm-up requests")
 
 
 def _model_plugin(text: str) -> tuple[str, str]:
@@ -153,6 +174,7 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "plugins": tuple(arguments.plugin),
         "model_plugins": tuple(arguments.model_plugin),
         "shared_inputs": tuple(arguments.shared_input),
+        **precision_settings(arguments),
     }
 
 

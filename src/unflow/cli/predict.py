@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tags", type=options.tags, help="the meta graph's tags, with commas between them (serve)")
     add("-q", "--quiet", action="store_true", help="show no progress bar and no summary")
     options.add_plugin(parser)
+    options.add_precision(parser)
 
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=_INPUT_FORMATS, help="(by content and suffix); with files, each file is one row")
@@ -142,6 +143,7 @@ def run(arguments: argparse.Namespace) -> None:
         list_separator=arguments.list_separator,
         padding=dict(arguments.pad),
         pads_start=arguments.pad_start,
+        **options.precision_settings(arguments),
     )
     destination = job.Destination(
         output,

@@ -41,6 +41,7 @@ def add_requests(parser: argparse.ArgumentParser) -> None:
     )
     add("--batch", metavar="ROWS", type=options.positive, help="the rows of a made-up request")
     add("--threads", metavar="N", type=options.positive, help="threads inside one call (all cores)")
+    options.add_precision(parser, "--input, or the model's warm-up requests")
 
 
 def model_path(arguments: argparse.Namespace) -> str:
@@ -59,6 +60,7 @@ def request_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "outputs": arguments.output,
         "batch": arguments.batch,
         "threads": arguments.threads,
+        **options.precision_settings(arguments),
     }
 
 

@@ -1,7 +1,7 @@
 """Check that unflow gives a model the same answers as TensorFlow, a live service or a log.
 
 With none of those, it compares the compiled plan with the model's plain program, and names any rewrite
-or back end that makes them differ.
+or back end that makes them differ. With --precision, it reports what that gains and costs.
 
 Requests come from --input, or else the model's warm-up file, or else are made up from the signature.
 The exit status is 1 if the answers differ.
@@ -42,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=options.tolerance, help="the relative difference to allow (1e-4 for float32)")
     add("--atol", type=options.tolerance, help="the absolute one (for float32, 1e-5 of the largest value)")
     add("--limit", metavar="N", type=options.positive, help="stop after this many requests")
+    add(
+        "--top-k",
+        metavar="K",
+        type=options.positive,
+        default=5,
+        help="with --precision, ranks to compare (5)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -62,6 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         rtol=arguments.rtol,
         atol=arguments.atol,
         limit=arguments.limit,
+        top_k=arguments.top_k,
         **reporting.request_settings(arguments),
     )
     reporting.report(arguments, found, found)

@@ -93,6 +93,10 @@ class Settings:
     """Models' names, each with a plugin whose ops that model alone gets."""
     shared_inputs: tuple[tuple[str, str], ...] = ()
     """Models' names, each with an input that may come as one row. An empty name stands for every model."""
+    precision: str | None = None
+    calibration: str | None = None
+    """A file of requests, for every version. Without, each is calibrated on its warm-up requests."""
+    tolerance: float | None = None
     warm_up: bool = True
     warm_up_repeats: int = 1
     eas_warm_up_file: str | None = None

@@ -4,7 +4,7 @@ import collections
 import itertools
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,10 +15,11 @@ from unflow.errors import Error, InputError, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
 from unflow.ir.values import Block
+from unflow.model.precision.goal import CalibrationSet
 from unflow.model.requests.reading import Requests, read_requests
 from unflow.signatures import format_shape
 from unflow.tools.measuring import Kernel, measure
-from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, goal_of
 
 _WARM_UP_CALLS = 2
 _SECONDS_TO_SPEND = 1
@@ -145,17 +146,24 @@ def profile(
     batch: int | None = None,
     threads: int | None = None,
     runs: int | None = None,
+    precision: str | None = None,
+    calibration: Requests | None = None,
+    tolerance: float | None = None,
 ) -> Profile:
     """Time one request: a dict of inputs, the first in a file, or one of `batch` rows that is made up.
 
-    `runs` is how many calls to time; by default, as many as take a second.
+    `runs` is how many calls to time; by default, as many as take a second. `precision`, `calibration`
+    and `tolerance` are as for `load`, and the inputs serve for calibration unless it has others.
     """
     if inputs is not None and batch is not None:
         raise InputError("a batch size is for made-up inputs, not for given ones")
+    inputs = list(inputs) if precision and isinstance(inputs, Iterator) else inputs
     request = None if inputs is None else next(read_requests(inputs), None)
     if inputs is not None and request is None:
         raise InputError("the input holds no request")
-    caller = Caller(open_model(path, tags), threads, signature, outputs)
+    files = open_model(path, tags)
+    goal = goal_of(files, precision, CalibrationSet(calibration, signature, outputs), inputs, tolerance)
+    caller = Caller(files, threads, signature, outputs, goal)
     call = caller.made_up(caller.candidates[0], batch or 1) if request is None else caller.fit(request)
     try:
         call.run()
@@ -170,9 +178,7 @@ def profile(
     plan = call.entry.variant_for(call.values).plan
     if plan is None:
         raise UnsupportedError(f"{call.entry.what} is not compiled, so it has no program to profile")
-    timeline = measure(
-        plan.block, caller.model.compilation.options, call.entry.evaluator.shared, call.values, len(times)
-    )
+    timeline = measure(plan.block, call.entry.options, call.entry.evaluator.shared, call.values, len(times))
     kernels = list(dict.fromkeys(timeline))
     nodes = _by_node(kernels)
     ops: dict[str, float] = collections.defaultdict(float)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from unflow._process.cpus import available_cpus
 from unflow.compiler.plan import Options
@@ -11,8 +12,9 @@ from unflow.dtypes import Array
 from unflow.formats import ModelFiles
 from unflow.model import Model
 from unflow.model.entry import Entry
+from unflow.model.precision.goal import CalibrationSet, Goal, goal_for
 from unflow.model.requests.fitting import Fitter, fetches_of
-from unflow.model.requests.reading import Request
+from unflow.model.requests.reading import WARM_UP_FILE, Request, Requests
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.tools.sample_inputs import make_up
 
@@ -45,14 +47,36 @@ class Call:
         return fetches_of(self.signature)
 
 
+def goal_of(
+    files: ModelFiles,
+    precision: str | None,
+    given: CalibrationSet,
+    others: Requests | None,
+    tolerance: float | None,
+) -> Goal | None:
+    """Without requests of its own, calibration takes the `others`, or else the model's warm-up requests."""
+    if precision and given.requests is None:
+        given = given._replace(requests=warm_up_file(files) if others is None else others)
+    return goal_for(precision, given, tolerance)
+
+
+def warm_up_file(files: ModelFiles) -> Path | None:
+    return path if (path := files.folder / WARM_UP_FILE).is_file() else None
+
+
 class Caller(Fitter):
     """Calls a model by `signature` and for `outputs`, where a request names none."""
 
     def __init__(
-        self, files: ModelFiles, threads: int | None, signature: str | None, outputs: Sequence[str]
+        self,
+        files: ModelFiles,
+        threads: int | None,
+        signature: str | None,
+        outputs: Sequence[str],
+        goal: Goal | None = None,
     ) -> None:
         self.files, self.options = files, Options(threads=threads or available_cpus())
-        self.model = Model(files, self.options)
+        self.model = Model(files, self.options, goal=goal)
         super().__init__(self.model.loaded, signature, outputs)
 
     @property

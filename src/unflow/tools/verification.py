@@ -1,10 +1,12 @@
 """Runs the same requests on unflow and on a reference, and compares the answers."""
 
+import collections
 import contextlib
 import functools
 import itertools
 import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,17 +14,19 @@ import numpy as np
 
 from unflow._process.terminal import counted, shown, table
 from unflow.dtypes import Array
-from unflow.errors import DeadlineError, Error, InputError, UnsupportedError
+from unflow.errors import DeadlineError, Error, InputError, PrecisionWarning, UnsupportedError
 from unflow.formats import open_model
 from unflow.formats.files import StrPath
+from unflow.model.precision.goal import CalibrationSet, Goal
 from unflow.model.requests.reading import Request, Requests, read_requests
-from unflow.model.self_check import Inconclusive, SelfCheck, Verdict
+from unflow.model.self_check import Inconclusive, SelfCheck, Verdict, repeatable_plan
 from unflow.tools.comparing import EXACT, Difference, Tolerance, compare
 from unflow.tools.divergence import Divergence, find_divergence
 from unflow.tools.keras_reference import Keras
 from unflow.tools.latency import Latency, Timings, format_latencies
 from unflow.tools.references import Log, Reference, Refusal, Service, TensorFlow
-from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller
+from unflow.tools.requests import NEEDS_REAL_INPUTS, Call, Caller, goal_of, warm_up_file
+from unflow.tools.tradeoff import Agreement, Tradeoff
 
 _MADE_UP_BATCHES = (1, 2, 8)
 _MOST_MISMATCHES_KEPT, _MOST_MISMATCHES_SHOWN = 1000, 10
@@ -65,6 +69,8 @@ class Verification:
     unchecked: int = 0
     """Without a reference: the requests that could not be compared, and are not among `requests`."""
     notes: list[str] = field(default_factory=list)
+    tradeoff: Tradeoff | None = None
+    """With a precision, in place of `outputs`: what it costs each output, and what calibration chose."""
 
     def add(self, mismatches: list[Mismatch]) -> None:
         """Counts the outcome of the latest request."""
@@ -89,6 +95,12 @@ class Verification:
     def verdict(self) -> str:
         if self.mismatched:
             return f"the answers differ for {self.mismatched:,} of {counted(self.requests, 'request')}"
+        if self.tradeoff and self.tradeoff.outputs:
+            gain = (self.reference_seconds or 0) / (self.seconds or 1)
+            return (
+                f"the error is {'within' if self.passed else 'beyond'} {self.tradeoff.calibration.tolerance:g}"
+                f" on {counted(self.requests - self.refused_by_both, 'request')}, at {gain:.2f}x the speed"
+            )
         if not self.requests:
             return "nothing was compared, since no request can be run twice with the same answer"
         if not self.passed:
@@ -115,7 +127,10 @@ class Verification:
             if rows
             else []
         )
+        lines += self.tradeoff.format_outputs() if self.tradeoff else []
         lines += format_latencies(self.latencies)
+        if self.tradeoff:
+            lines += [self.tradeoff.calibration.summary, *self.tradeoff.calibration.details()]
         for each in self.mismatches[:_MOST_MISMATCHES_SHOWN]:
             output = "" if each.output is None else f", output {each.output!r}"
             lines.append(shown(f"Request {each.request}{output}: {each.detail}"))
@@ -142,6 +157,10 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     limit: int | None = None,
+    precision: str | None = None,
+    calibration: Requests | None = None,
+    tolerance: float | None = None,
+    top_k: int = 5,
 ) -> Verification:
     """Hold a model against TensorFlow in the interpreter `python`, the service at `url`, or a `log`.
 
@@ -150,10 +169,16 @@ def verify(
     `requests` is a file or dicts of inputs. Without, they are the model's warm-up requests, or else made
     up. `reference_model` is what TensorFlow loads, if not the same model. `op_libraries` are the modules
     or shared libraries that register the model's other ops in TensorFlow. The verdict is in `passed`.
+    With a `precision`, the model is loaded as by `load`, and is held against its exact self. The requests
+    serve for calibration unless it has others. `top_k` is how many of a row's largest values are compared.
     """
     references = 3 - [python, url, log].count(None)
     if references > 1:
         raise InputError("name one reference: an interpreter with TensorFlow, a URL or a prediction log")
+    if precision and references:
+        raise InputError("a precision is held against the exact model. Verify that against a reference first")
+    if precision and (batch is not None or top_k < 1):
+        raise InputError("a precision is measured on real requests, and with a top_k of 1 or more")
     if not references and (rtol, atol) != (None, None):
         raise InputError("rtol and atol are for a reference. Without one, the tolerance follows the model")
     if reference_model is not None and python is None:
@@ -166,6 +191,14 @@ def verify(
         raise InputError("a batch size is for made-up requests, not for given ones")
     files = open_model(path, tags)
     theirs = files if reference_model is None else open_model(reference_model, tags)
+    requests = list(requests) if precision and isinstance(requests, Iterator) else requests
+    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+    goal = goal_of(files, precision, CalibrationSet(calibration, signature, outputs), requests, tolerance)
+    if goal:
+        with warnings.catch_warnings(action="ignore", category=PrecisionWarning):  # The report has them.
+            narrow = Caller(files, threads, signature, outputs, goal)
+        exact = Caller(files, threads, signature, outputs)
+        return _weigh(narrow, exact, goal, requests, limit, top_k)
     caller = Caller(files, threads, signature, outputs)
     # A live service is sent no signature that was not asked for: one may train the model, or reset it.
     names = [""] if url else caller.candidates
@@ -217,9 +250,8 @@ def _calls(
     names: Sequence[str],
     notes: list[str],
 ) -> tuple[str, Iterator[tuple[Request, Call]]]:
-    warm_up = caller.files.folder / "assets.extra" / "tf_serving_warmup_requests"
-    if requests is None and batch is None and not has_signature and warm_up.is_file():
-        requests = warm_up
+    if requests is None and batch is None and not has_signature:
+        requests = warm_up_file(caller.files)
     if requests is None:
         sizes = [batch] * len(_MADE_UP_BATCHES) if batch else _MADE_UP_BATCHES
         made_up = (
@@ -237,6 +269,48 @@ def _calls(
 
     source = os.fspath(requests) if isinstance(requests, str | os.PathLike) else "the given requests"
     return source, itertools.starmap(fitted, enumerate(read_requests(requests, notes.append), 1))
+
+
+def _weigh(
+    narrow: Caller, exact: Caller, goal: Goal, requests: Requests | None, limit: int | None, k: int
+) -> Verification:
+    """Holds a narrow model against the exact one. Both are compiled in full before they are timed."""
+    calibration, notes = narrow.model.calibration, list[str]()
+    assert calibration
+    if requests is None or requests is goal.calibration.requests:
+        requests = goal.calibration.requests
+        notes.append("These are the calibration's own requests. Others show how well it carries over.")
+    source, calls = _calls(narrow, requests, None, True, [], notes)
+    report = Verification(f"{narrow.model.path} in {goal.precision}", "the exact model", source, notes=notes)
+    agreements = collections.defaultdict[tuple[str, str], Agreement](lambda: Agreement(k))
+    timings = Timings()
+    for caller in (narrow, exact):
+        caller.model.compilation.settle({})
+    for number, (request, call) in enumerate(itertools.islice(calls, limit), 1):
+        try:
+            repeatable_plan(call.entry, call.values)
+        except Inconclusive:
+            report.unchecked += 1
+            continue
+        (want, their_seconds, theirs), (got, seconds, ours) = _answer(exact.fit(request)), _answer(call)
+        report.requests += 1
+        if ours and theirs:
+            report.note_refusal(number, theirs)
+        elif ours or theirs:
+            side = "narrow" if ours else "exact"
+            report.add([Mismatch(number, None, f"only the {side} model fails: {ours or theirs}")])
+        else:
+            timings.add(request, call, seconds, their_seconds)
+            for name, array in got.items():
+                agreements[call.signature.name, name].add(array, want[name])
+    if not report.requests + report.unchecked:
+        raise InputError(f"there is no request in {source}")
+    timings.top_up(lambda call: _timed(call)[1], lambda request, _: _timed(exact.fit(request))[1])
+    (report.seconds, report.reference_seconds), report.latencies = timings.overall(), timings.by_size()
+    costs = [agreement.cost(*key) for key, agreement in agreements.items()]
+    report.tradeoff = Tradeoff(calibration, k, costs)
+    report.passed = bool(costs) and not report.mismatched and all(x.error <= goal.tolerance for x in costs)
+    return report
 
 
 def _check_itself(report: Verification, calls: Iterable[Call]) -> Verification:

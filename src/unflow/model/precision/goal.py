@@ -21,7 +21,7 @@ TOLERANCE = 0.1
 class CalibrationSet(NamedTuple):
     """Requests, with the signature and the outputs of those that name none."""
 
-    requests: Requests
+    requests: Requests | None
     signature: str | None = None
     outputs: Sequence[str] = ()
     confines_files: bool = False

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from unflow import deadlines
 from unflow._process import blas, reclaiming
@@ -79,25 +80,26 @@ class _Guard:
     def _take_survey(self) -> None:
         given, left_out = self._goal.calibration, dict[str, None]()
         fitter = _ServingFitter(self._loaded, given.signature, given.outputs)
-        requests = read_requests(given.requests, self._notes.append)
+        requests = read_requests(() if given.requests is None else given.requests, self._notes.append)
         self._loaded.compilation.narrow(Narrowing(self._precision, frozenset(), PAGED_TABLES), None)
+        calls = []
         for number, request in enumerate(itertools.islice(requests, MOST_REQUESTS), 1):
+            with _about_request(number):
+                calls.append(call := fitter.fitted(request))
+                call.entry.variant_for(call.values)  # This may show that others' weights can change.
+        for number, call in enumerate(calls, 1):
             try:
-                call = fitter.fitted(request)
-                with eagerly(), blas.Limit(call.entry.options.threads):
+                with _about_request(number), eagerly(), blas.Limit(call.entry.options.threads):
                     self._survey.add(call)
             except Inconclusive as reason:
                 left_out[f"{call.entry.what} cannot be calibrated, since {reason}"] = None
-            except Error as error:
-                error.args = (f"calibration request {number}: {error}",)
-                raise
         if not self._survey.cases:
             if left_out:
                 raise UnsupportedError("; ".join(left_out))
             raise InputError(f"{self._precision} needs calibration requests, and there are none")
         if not any(x.size for case in self._survey.cases for x in case.answer):
             raise InputError("the calibration requests give only empty outputs, so nothing can be measured")
-        self._notes += [f"It stays exact: {each}." for each in left_out]
+        self._notes += [f"{each[0].upper()}{each[1:]}, so it stays exact." for each in left_out]
         if next(requests, None):
             self._notes.append(f"Only the first {MOST_REQUESTS:,} requests were used.")
 
@@ -243,6 +245,15 @@ class _Guard:
         else:
             reason = report.UNFIT_ROWS if is_table else report.NO_GAIN
         return Layer(*node, is_table, precision, reason)
+
+
+@contextlib.contextmanager
+def _about_request(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"calibration request {number}: {error}",)
+        raise
 
 
 def _worst(errors: Sequence[OutputError]) -> OutputError:

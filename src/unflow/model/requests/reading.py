@@ -23,7 +23,8 @@ from unflow.formats.npz import read_header
 from unflow.formats.records import CutShort, is_header
 from unflow.formats.weights import read_checkpoint
 
-Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable["Mapping[str, Any] | Request"]
+WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
 _TORN = "{}, which is left out. A log ends so after a crash, or while it is being written."
 _MOST_IMPLIED_BYTES = 256 << 20
 """For values that a request states and does not hold, as the server's default limit is."""
@@ -140,7 +141,7 @@ def _from_json(document: Any) -> Request:
 def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
     arrays, room = {}, _MOST_IMPLIED_BYTES
     for name, tensor in tensors.items():
-        array = arrays[name] = np.require(proto.to_array(tensor, max_filled_bytes=room), requirements="CWA")
+        array = arrays[name] = np.require(proto.to_array(tensor, max_filled_bytes=room), requirements=["C", "W", "A"])
         if array.size > tensor.ByteSize():
             room -= array.nbytes
     return arrays

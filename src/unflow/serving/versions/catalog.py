@@ -11,10 +11,11 @@ from unflow._process import reclaiming
 from unflow.dtypes import Array
 from unflow.errors import Error
 from unflow.serving import metrics
+from unflow.serving.logs import log
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import Sampling, Settings
 from unflow.serving.versions.checking import Checker
-from unflow.serving.versions.warm_up import warm_up
+from unflow.serving.versions.warm_up import calibration_for, warm_up
 
 _UNLOAD_PATIENCE = 30
 
@@ -89,8 +90,19 @@ class Catalog:
     ) -> Servable:
         settings = self.settings
         ops = [plugin for name, plugin in settings.model_plugins if name == source.name]
-        model = unflow.load(source.path, tags=settings.tags, threads=threads, allocate=allocate, ops=ops)
+        model = unflow.load(
+            source.path,
+            tags=settings.tags,
+            precision=settings.precision,
+            calibration=calibration_for(source, settings),
+            tolerance=settings.tolerance,
+            threads=threads,
+            allocate=allocate,
+            ops=ops,
+        )
         model.confine_files()
+        if model.calibration:
+            log.info("%s: %s", source, model.calibration.summary)
         model.fallbacks.listener = lambda fallback: metrics.fallbacks.add((source.name, *fallback))
         servable = Servable(source, model, settings)
         servable.compile()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -12,10 +12,13 @@ from google.protobuf.message import DecodeError
 
 from unflow import deadlines, formats
 from unflow.errors import Error, FileError
+from unflow.model.precision.goal import CalibrationSet
+from unflow.model.requests.reading import WARM_UP_FILE, read_requests
 from unflow.proto import serving as pb
 from unflow.proto.request_views import EasRequest, ExamplesRequest, ServingRequest, TasksRequest
 from unflow.serving import calls, metrics, proto_calls
-from unflow.serving.servable import Servable
+from unflow.serving.servable import Servable, Source
+from unflow.serving.settings import Settings
 
 _MAX_RECORDS = 1000
 _EAS_REPEATS = 5
@@ -23,9 +26,21 @@ _SECONDS = 600
 _MOST_SHAPES = 4
 
 
+def calibration_for(source: Source, settings: Settings) -> CalibrationSet | None:
+    """The requests on which a version's precision is measured, if it is to have a narrower one."""
+    if not settings.precision:
+        return None
+    recorded = os.path.join(source.path, WARM_UP_FILE)
+    own = [recorded if os.path.exists(recorded) else None, settings.eas_warm_up_file]
+    if not (files := [settings.calibration] if settings.calibration else list(filter(None, own))):
+        wanted = f"{settings.precision} needs calibration requests"
+        raise Error(f"{wanted}: give the version {WARM_UP_FILE}, or the server --calibration")
+    return CalibrationSet(chain.from_iterable(map(read_requests, files)), confines_files=True)
+
+
 def warm_up(servable: Servable) -> None:
     settings, started = servable.settings, monotonic()
-    recorded = os.path.join(servable.source.path, "assets.extra", "tf_serving_warmup_requests")
+    recorded = os.path.join(servable.source.path, WARM_UP_FILE)
     status = "OK"
     try:
         if settings.warm_up and os.path.exists(recorded):
