@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 from unflow.formats.files import list_folder
 
+WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
+"""Where a SavedModel keeps a log of its own, for a server to replay."""
 _MOST_NAME_CHARACTERS = 100
 _NAME = re.compile(r"(.+)\.([^.]+)\.(-?\d+)\.(\d{8}T\d{6}Z-\d{6})-\d+\.tfrecord", re.DOTALL)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -37,9 +39,22 @@ _REDUCERS = {
 }
 
 
+_is_wanted = ContextVar("fast paths", default=True)
+
+
+@contextlib.contextmanager
+def avoided() -> Iterator[None]:
+    """For work that is done only as a model loads, and does not repay Numba's 30 MB."""
+    token = _is_wanted.set(False)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
+
+
 def _worth_a_kernel(x: Array) -> bool:
     """Never while staging, when a constant is computed just once."""
-    return x.size >= MANY and active.get() is None
+    return x.size >= MANY and active.get() is None and _is_wanted.get()
 
 
 def mapped(kernel: Kernel, *operands: Array) -> Array:

@@ -6,11 +6,10 @@ that a look-up finds both in the same cache line. In bfloat16, it is just its nu
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from unflow._process import paging
-from unflow.dtypes import Array, float32, int8, uint8, uint16, uint32
+from unflow.dtypes import Array, float32, from_name, int8, uint8, uint16, uint32
 from unflow.ir.values import Primitive, SourceAxes, Tensor, Type
 from unflow.prims.indexing import gather_p, out_of_range
 
@@ -60,7 +59,7 @@ def _write_int8(rows: Array, out: Array) -> None:
 
 
 def _write_bfloat16(rows: Array, out: Array) -> None:
-    halves = rows.astype(ml_dtypes.bfloat16).view(uint16)
+    halves = rows.astype(from_name(BFLOAT16)).view(uint16)
     if (infinite := (halves & 0x7FFF) == 0x7F80).any():  # The largest numbers must not be rounded up.
         halves[infinite] = rows[infinite].view(uint32) >> 16
     out[...] = halves.view(uint8)

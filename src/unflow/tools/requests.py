@@ -10,11 +10,12 @@ from unflow.compiler.plan import Options
 from unflow.deadlines import deadline
 from unflow.dtypes import Array
 from unflow.formats import ModelFiles
+from unflow.formats.prediction_logs import WARM_UP_FILE
 from unflow.model import Model
 from unflow.model.entry import Entry
 from unflow.model.precision.goal import CalibrationSet, Goal, goal_for
 from unflow.model.requests.fitting import Fitter, fetches_of
-from unflow.model.requests.reading import WARM_UP_FILE, Request, Requests
+from unflow.model.requests.reading import Request, Requests
 from unflow.signatures import DEFAULT_SIGNATURE, Signature
 from unflow.tools.sample_inputs import make_up
 

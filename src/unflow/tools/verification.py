@@ -97,8 +97,9 @@ class Verification:
             return f"the answers differ for {self.mismatched:,} of {counted(self.requests, 'request')}"
         if self.tradeoff and self.tradeoff.outputs:
             gain = (self.reference_seconds or 0) / (self.seconds or 1)
+            side = "within" if self.passed else "beyond"
             return (
-                f"the error is {'within' if self.passed else 'beyond'} {self.tradeoff.calibration.tolerance:g}"
+                f"the error is {side} {self.tradeoff.calibration.tolerance:g}"
                 f" on {counted(self.requests - self.refused_by_both, 'request')}, at {gain:.2f}x the speed"
             )
         if not self.requests:

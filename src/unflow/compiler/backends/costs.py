@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from unflow.dtypes import Array
 from unflow.ir.sizes import Dim, Size
 from unflow.ir.values import Apply
 
@@ -69,6 +70,11 @@ def usual_work(applies: Iterable[Apply]) -> int:
         for apply in applies
         for x in apply.outputs
     )
+
+
+def work_of(apply: Apply, operands: Sequence[Array], result: Array) -> int:
+    """The work that one run of an operation has done."""
+    return result.size * cast(int, math.prod(apply.primitive.flops(*operands, **apply.params)))
 
 
 # What compiling costs, and when it is worth that.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import collections
 import itertools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
@@ -156,8 +155,7 @@ class Backend(abc.ABC):
 
     def seconds_saved(self, apply: Apply, precision: str, operands: Sequence[Array], result: Array) -> float:
         """An estimate of what one run of a layer that it `narrows` gains. By default that is half."""
-        flops = apply.primitive.flops(*operands, **apply.params)
-        return result.size * math.prod(flops) / self.cost.rate / 2
+        return costs.work_of(apply, operands, result) / self.cost.rate / 2
 
     def place(self, steps: Steps, uses: Mapping[Block, Uses]) -> Steps:
         """The steps, with regions of its own wherever it gains. It is shown what earlier back ends took."""

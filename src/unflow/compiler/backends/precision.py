@@ -11,11 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from unflow import prims as p
-from unflow.dtypes import Array, float32
+from unflow.dtypes import Array, float32, from_name
 from unflow.errors import Origin
 from unflow.ir.values import Apply
 from unflow.prims.fused import attention
@@ -74,7 +73,7 @@ def with_rounded_operands(apply: Apply, precision: str, operands: Sequence[Array
 
 
 def _as_bfloat16(x: Array) -> Array:
-    return x.astype(ml_dtypes.bfloat16).astype(float32)
+    return x.astype(from_name(BFLOAT16)).astype(float32)
 
 
 def _as_weights(w: Array, axis: int) -> Array:

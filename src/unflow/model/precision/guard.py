@@ -32,6 +32,7 @@ from unflow.model.requests.fitting import Fitter
 from unflow.model.requests.reading import read_requests
 from unflow.model.restoring import LONGEST_LOAD_SECONDS
 from unflow.model.self_check import Inconclusive
+from unflow.prims import fast_paths
 from unflow.prims.narrow_rows import has_lost_rows, row_bytes
 from unflow.signatures import Signature
 
@@ -77,6 +78,11 @@ class _Guard:
         self._warn_of_what_is_left(chosen)
         return self._report(gains, chosen, errors)
 
+    @contextlib.contextmanager
+    def _on_numpy(self) -> Iterator[None]:
+        with eagerly(), fast_paths.avoided(), blas.Limit(self._loaded.compilation.options.threads):
+            yield
+
     def _take_survey(self) -> None:
         given, left_out = self._goal.calibration, dict[str, None]()
         fitter = _ServingFitter(self._loaded, given.signature, given.outputs)
@@ -89,7 +95,7 @@ class _Guard:
                 call.entry.variant_for(call.values)  # This may show that others' weights can change.
         for number, call in enumerate(calls, 1):
             try:
-                with _about_request(number), eagerly(), blas.Limit(call.entry.options.threads):
+                with _about_request(number), self._on_numpy():
                     self._survey.add(call)
             except Inconclusive as reason:
                 left_out[f"{call.entry.what} cannot be calibrated, since {reason}"] = None
@@ -158,7 +164,7 @@ class _Guard:
     ) -> tuple[list[Choice], list[OutputError]]:
         """The choices that gain most for their error and fit the tolerance together, and their errors."""
         tolerance = self._goal.tolerance
-        with eagerly(), blas.Limit(self._loaded.compilation.options.threads):
+        with self._on_numpy():
             costs = squared_errors(list(gains), self._survey.cases)
         order = sorted(
             gains, key=lambda each: (math.sqrt(costs[each]) > tolerance, costs[each] / gains[each])
@@ -204,7 +210,7 @@ class _Guard:
 
     def _weight_bytes(self, narrowing: Narrowing) -> int:
         """A weight that is read in two types is held in both."""
-        held, tables = collections.defaultdict(list), dict(narrowing.tables)
+        held, tables = collections.defaultdict[str, list[Array]](list), dict(narrowing.tables)
         for node, weights in self._survey.layers.items():
             held[narrowing.precision if node in (narrowing.layers or ()) else ""] += weights
         for node, shards in self._survey.tables.items():

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from unflow.compiler.backends import costs
 from unflow.compiler.backends.interface import Backend, Region
 from unflow.compiler.backends.narrow_tables import look_ups, nodes_of
 from unflow.compiler.backends.precision import Narrowing
@@ -82,8 +82,8 @@ class Survey:
 
     def _observe(self, apply: Apply, operands: Sequence[Array], results: Sequence[Array]) -> None:
         self.reached.update(nodes_of(apply))
-        flops = math.prod(apply.primitive.flops(*operands, **apply.params)) if apply.primitive.heavy else 0
-        self._work += _WORK_A_STEP + sum(x.size for x in results) * (_WORK_A_NUMBER + flops)
+        self._work += _WORK_A_STEP + sum(x.size for x in results) * _WORK_A_NUMBER
+        self._work += costs.work_of(apply, operands, results[0]) if apply.primitive.heavy else 0
         if backend := self._backends.get(apply):
             saved = backend.seconds_saved(apply, self._precision, operands, results[0])
             self.seconds_saved[apply.node] += saved

@@ -24,7 +24,6 @@ from unflow.formats.records import CutShort, is_header
 from unflow.formats.weights import read_checkpoint
 
 Requests: TypeAlias = StrPath | Mapping[str, Any] | Iterable["Mapping[str, Any] | Request"]
-WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
 _TORN = "{}, which is left out. A log ends so after a crash, or while it is being written."
 _MOST_IMPLIED_BYTES = 256 << 20
 """For values that a request states and does not hold, as the server's default limit is."""

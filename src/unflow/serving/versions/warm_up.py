@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
 from unflow import deadlines, formats
 from unflow.errors import Error, FileError
-from unflow.model.precision.goal import CalibrationSet
-from unflow.model.requests.reading import WARM_UP_FILE, read_requests
+from unflow.formats.prediction_logs import WARM_UP_FILE
 from unflow.proto import serving as pb
 from unflow.proto.request_views import EasRequest, ExamplesRequest, ServingRequest, TasksRequest
 from unflow.serving import calls, metrics, proto_calls
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import Settings
+
+if TYPE_CHECKING:
+    from unflow.model.precision.goal import CalibrationSet
 
 _MAX_RECORDS = 1000
 _EAS_REPEATS = 5
@@ -26,10 +28,13 @@ _SECONDS = 600
 _MOST_SHAPES = 4
 
 
-def calibration_for(source: Source, settings: Settings) -> CalibrationSet | None:
+def calibration_for(source: Source, settings: Settings) -> "CalibrationSet | None":
     """The requests on which a version's precision is measured, if it is to have a narrower one."""
     if not settings.precision:
         return None
+    from unflow.model.precision.goal import CalibrationSet
+    from unflow.model.requests.reading import read_requests
+
     recorded = os.path.join(source.path, WARM_UP_FILE)
     own = [recorded if os.path.exists(recorded) else None, settings.eas_warm_up_file]
     if not (files := [settings.calibration] if settings.calibration else list(filter(None, own))):

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from unflow.compiler.backends.llvm.ir import BFLOAT, BYTE, FLOAT, INT32, Number, Value
@@ -29,7 +28,7 @@ from unflow.compiler.backends.precision import (
     STEPS,
     quantized_weights,
 )
-from unflow.dtypes import Array, float32
+from unflow.dtypes import Array, float32, from_name
 from unflow.kernels.formulas import ROUNDER
 
 TERMS = {INT8: 4, BFLOAT16: 2}
@@ -159,7 +158,7 @@ def narrow_constant(
     quantized = functools.cache(lambda: quantized_weights(arrange(source), _largest_weight()))
 
     def words(source: Array) -> Array:
-        return as_words(quantized()[0] if precision == INT8 else arrange(source).astype(ml_dtypes.bfloat16))
+        return as_words(quantized()[0] if precision == INT8 else arrange(source).astype(from_name(precision)))
 
     def terms() -> Array:
         whole, scales = quantized()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from unflow import prims as p
+from unflow.compiler.backends import costs
 from unflow.compiler.backends.llvm.jit import vector_unit
 from unflow.compiler.backends.llvm.tiled import winograd
 from unflow.compiler.backends.llvm.tiled.narrow import TERMS
@@ -25,7 +25,7 @@ _LEAST_GAIN = 1.05
 def work_saved(apply: Apply, precision: str, operands: Sequence[Array], result: Array) -> float:
     """For a run of a layer on these operands. It is negative unless the layer gains noticeably."""
     unit, (x, w, *_) = vector_unit(), operands
-    exact = work = result.size * math.prod(apply.primitive.flops(*operands, **apply.params))
+    exact = work = float(costs.work_of(apply, operands, result))
     if apply.primitive is p.conv and x.shape[-1] == w.shape[-2]:
         geometry = w.shape[:-2], apply.params["strides"], apply.params["dilations"]
         if cheapest := winograd.cheapest(result.shape[1:-1], *geometry, *w.shape[-2:]):
