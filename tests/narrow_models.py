@@ -49,6 +49,13 @@ def delicate(tf):
     return {"serving_default": ({"x": x}, {"y": h})}
 
 
+@exported
+def matcher(tf):
+    user, x = (tf.placeholder(tf.float32, [None, 128]) for _ in range(2))
+    y = _dense(tf, tf.tanh(_dense(tf, user, 128, "tower")) * x, 128, "both")
+    return {"serving_default": ({"user": user, "x": x}, {"y": y})}
+
+
 def features(seed=0, rows=64):
     return {"x": normal(rows, 128, seed=seed)}
 

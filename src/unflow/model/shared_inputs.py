@@ -45,10 +45,15 @@ class SharedInputs:
         return self._entry.for_one_row(single, batched)
 
     def call(self, values: Sequence[Any]) -> list[Array]:
+        entry, arrays = self.routed(values)
+        return entry.call(arrays)
+
+    def routed(self, values: Sequence[Any]) -> tuple[Entry, list[Array]]:
+        """The entry that answers these values, and what it takes."""
         arrays, single, others, count = self._sorted(values)
         if count > 1 and (entry := self._entry_for(single, others)):
-            return entry.call([*arrays, np.zeros(count, bool_)])
-        return self._entry.call(arrays if count == 1 else self.in_full(arrays))
+            return entry, [*arrays, np.zeros(count, bool_)]
+        return self._entry, arrays if count == 1 else self.in_full(arrays)
 
     def in_full(self, values: Sequence[Any]) -> list[Array]:
         """The values, with the shared inputs' rows repeated."""

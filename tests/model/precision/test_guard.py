@@ -2,14 +2,16 @@
 
 import pickle
 
+import graphs
 import numpy as np
 import pytest
-from narrow_models import awkward, delicate, error, features, ranked, ranker, tensorflows
+from narrow_models import awkward, delicate, error, features, matcher, normal, ranked, ranker, tensorflows
 
 import unflow
 from unflow.compiler.backends.llvm.tiled import backend
 from unflow.model import pickling
 from unflow.model.precision import estimates, guard
+from unflow.model.precision.goal import CalibrationSet
 from unflow.model.requests.fitting import Fitter
 from unflow.model.requests.reading import Request
 from unflow.model.self_check import SelfCheck
@@ -128,6 +130,26 @@ def test_a_branch_that_no_request_takes_stays_exact():
 def test_a_signature_without_one_answer_is_refused(signature, reason):
     with pytest.raises(unflow.UnsupportedError, match=f"'{signature}' cannot be calibrated.*{reason}"):
         load(awkward(), [features()], signature)
+
+
+@pytest.mark.parametrize("as_a_server", [False, True])
+def test_requests_may_give_shared_inputs_as_one_row(as_a_server):
+    request = {"user": features(1, rows=1)["x"], **features()}
+    if as_a_server:
+        model = load(matcher(), CalibrationSet([request], shared=["user", "absent"]))
+    else:
+        model = load(matcher(), [request], shared="user")
+    want = tensorflows(matcher(), {**request, "user": request["user"].repeat(64, 0)})
+    assert error(model.predict(request)["y"], want) == pytest.approx(model.calibration.outputs[0].error, 0.01)
+    assert precisions(model)["both"] == "int8" and "user" in model.loaded.shared
+
+
+def test_a_graph_without_signatures_is_calibrated_by_its_tensors(tmp_path):
+    graph, w = graphs.graph_with_x(), normal(128, 128)
+    graphs.add(graph.node, "y", "MatMul", "x", graphs.add(graph.node, "w", "Const", value=w))
+    (tmp_path / "graph.pb").write_bytes(graph.SerializeToString())
+    [got] = load(tmp_path / "graph.pb", [features()]).run(["y"], features(1))
+    assert 0.002 < error(got, features(1)["x"] @ w) < 0.05
 
 
 def test_calibration_changes_no_state():

@@ -26,6 +26,8 @@ class CalibrationSet(NamedTuple):
     outputs: Sequence[str] = ()
     confines_files: bool = False
     """Whether the model is to read no file that they, or later calls, name."""
+    shared: Sequence[str] = ()
+    """Inputs that they, and later calls, may give as one row, if the model has them."""
 
 
 class Goal(NamedTuple):

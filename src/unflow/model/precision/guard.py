@@ -20,7 +20,7 @@ from unflow.dtypes import Array
 from unflow.errors import DeadlineError, Error, InputError, Origin, PrecisionWarning, UnsupportedError
 from unflow.ir.trace import eagerly
 from unflow.model.entry import Entry
-from unflow.model.loaded import LoadedGraph
+from unflow.model.loaded import LoadedGraph, Predictor
 from unflow.model.precision import report
 from unflow.model.precision.deviation import Deviation
 from unflow.model.precision.estimates import Choice, squared_errors
@@ -28,13 +28,13 @@ from unflow.model.precision.goal import Goal
 from unflow.model.precision.report import Calibration, Layer, OutputError
 from unflow.model.precision.search import most_that_fit
 from unflow.model.precision.survey import Survey, distinct
-from unflow.model.requests.fitting import Fitter
-from unflow.model.requests.reading import read_requests
+from unflow.model.requests.fitting import Fitted, Fitter
+from unflow.model.requests.reading import Request, read_requests
 from unflow.model.restoring import LONGEST_LOAD_SECONDS
 from unflow.model.self_check import Inconclusive
 from unflow.prims import fast_paths
 from unflow.prims.narrow_rows import has_lost_rows, row_bytes
-from unflow.signatures import Signature
+from unflow.signatures import Signature, unshareable
 
 MOST_REQUESTS = 1000
 
@@ -43,6 +43,7 @@ def calibrate(loaded: LoadedGraph, goal: Goal) -> Calibration:
     """Make as much of the model narrow as the tolerance allows. Its plans are compiled when this returns."""
     if goal.calibration.confines_files:
         loaded.evaluator.store.files.confined = True
+    loaded.shared += tuple(x for x in goal.calibration.shared if not unshareable(x, loaded.signatures))
     with deadlines.deadline(LONGEST_LOAD_SECONDS):
         found = _Guard(loaded, goal).run()
     gc.collect()  # The plans that were tried are full of cycles.
@@ -53,12 +54,25 @@ def calibrate(loaded: LoadedGraph, goal: Goal) -> Calibration:
 class _ServingFitter(Fitter):
     """Fits requests to the very entries that `predict` calls, so that what is measured is what serves."""
 
+    def fitted(self, request: Request) -> Fitted:
+        call = super().fitted(request)
+        predictor = self._predictor(call.signature)
+        return (
+            Fitted(call.signature, *predictor.shared.routed(call.values))
+            if predictor and predictor.shared
+            else call
+        )
+
     def _entry_for(self, signature: Signature) -> Entry:
+        predictor = self._predictor(signature)
+        return predictor.entry if predictor else super()._entry_for(signature)
+
+    def _predictor(self, signature: Signature) -> Predictor | None:
         name, outputs = signature.name, tuple(signature.outputs)
         if not self.loaded.offers(name):
-            return super()._entry_for(signature)
+            return None
         is_whole = outputs == tuple(self.loaded.signature(name).outputs)
-        return self.loaded.predictor(name if is_whole else (name, *outputs)).entry
+        return self.loaded.predictor(name if is_whole else (name, *outputs))
 
 
 class _Guard:

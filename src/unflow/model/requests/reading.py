@@ -140,7 +140,9 @@ def _from_json(document: Any) -> Request:
 def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
     arrays, room = {}, _MOST_IMPLIED_BYTES
     for name, tensor in tensors.items():
-        array = arrays[name] = np.require(proto.to_array(tensor, max_filled_bytes=room), requirements=["C", "W", "A"])
+        array = arrays[name] = np.require(
+            proto.to_array(tensor, max_filled_bytes=room), requirements=["C", "W", "A"]
+        )
         if array.size > tensor.ByteSize():
             room -= array.nbytes
     return arrays

@@ -15,7 +15,7 @@ from unflow.errors import Error, FileError
 from unflow.formats.prediction_logs import WARM_UP_FILE
 from unflow.proto import serving as pb
 from unflow.proto.request_views import EasRequest, ExamplesRequest, ServingRequest, TasksRequest
-from unflow.serving import calls, metrics, proto_calls
+from unflow.serving import calls, metrics, proto_calls, shared_inputs
 from unflow.serving.servable import Servable, Source
 from unflow.serving.settings import Settings
 
@@ -40,7 +40,10 @@ def calibration_for(source: Source, settings: Settings) -> "CalibrationSet | Non
     if not (files := [settings.calibration] if settings.calibration else list(filter(None, own))):
         wanted = f"{settings.precision} needs calibration requests"
         raise Error(f"{wanted}: give the version {WARM_UP_FILE}, or the server --calibration")
-    return CalibrationSet(chain.from_iterable(map(read_requests, files)), confines_files=True)
+    requests = chain.from_iterable(map(read_requests, files))
+    return CalibrationSet(
+        requests, confines_files=True, shared=shared_inputs.asked_for(settings, source.name)
+    )
 
 
 def warm_up(servable: Servable) -> None:
