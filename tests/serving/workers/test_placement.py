@@ -13,7 +13,7 @@ from unflow._process.cpus import available_cpus
 from unflow.serving.ports import Ports
 from unflow.serving.servable import Source
 from unflow.serving.settings import MIB, Settings
-from unflow.serving.versions.catalog import Route
+from unflow.serving.versions.catalog import Catalog, Route
 from unflow.serving.versions.copies import Scratch
 from unflow.serving.workers import balancing, member, placement
 from unflow.serving.workers.balancing import Crowd
@@ -90,6 +90,12 @@ class TestOneProcess:
     def test_where_workers_do_not_start(self, monkeypatch, caplog):
         monkeypatch.setattr(member, "_MAIN", "")
         assert serves_alone(models.plus(1)) and "a worker did not start" in caplog.text
+
+
+@pytest.mark.parametrize("model", [models.toolbox, models.echo, models.frozen, models.vocabulary])
+def test_loops_tables_and_unknown_ranks_do_not_count_as_much_work(model):
+    servable = Catalog(Settings()).open(Source("m", 1, str(model()), str(model()), 0), 1)
+    assert not placement.gains_by_threads(servable)
 
 
 def test_the_cores_are_shared_out_by_the_threads_of_a_run_and_plugins_get_one_process(monkeypatch):

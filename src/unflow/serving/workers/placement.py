@@ -8,11 +8,15 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from unflow._process import memory
 from unflow._process.cpus import available_cpus
 from unflow.serving.servable import Servable
 from unflow.serving.settings import MIB, Settings
+
+if TYPE_CHECKING:
+    from unflow.ir.values import Apply
 
 _MAX_COPIED_BYTES = 16 * MIB
 _MOST_WORK = 2**25
@@ -52,7 +56,13 @@ def gains_by_threads(servable: Servable) -> bool:
     from unflow.compiler.backends import costs
 
     plans = [variant.plan for variant in servable.model.loaded.variants() if variant.plan]
-    return any(costs.usual_work(plan.block.walk()) > _MOST_WORK for plan in plans)
+    return any(costs.usual_work(filter(_is_known, plan.block.walk())) > _MOST_WORK for plan in plans)
+
+
+def _is_known(apply: "Apply") -> bool:
+    from unflow.ir.values import is_typed
+
+    return all(map(is_typed, (*apply.operands, *apply.outputs)))
 
 
 def need_of(path: str, growth: int) -> Need:
