@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -73,7 +74,7 @@ def durably(draft: Path, like: Path) -> Iterator[IO[bytes]]:
         file = _Draft(draft, like)
     with io.BufferedWriter(file) as stream:
         if like.exists():
-            draft.chmod(like.stat().st_mode & 0o7777)
+            shutil.copymode(like, draft)
         yield stream
         with blaming(like):
             stream.flush()

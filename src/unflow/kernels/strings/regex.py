@@ -36,11 +36,13 @@ _LONGEST_TEXT = 2**20
 
 
 @subroutine
-def _classify(data: Any, text: Any, edges: Any, classes: Any, masks: Any, offsets: Any) -> Any:
-    """Find the class mask and the offset of each character of a text.
+def _classify(data: Any, text: Any, edges: Any, classes: Any, masks: Any, offsets: Any, tried: Any) -> Any:
+    """Find the class mask and the offset of each character of a text, and mark no fork as tried.
 
     The characters go from position 1 on, between two ends. Returns the position of the second end.
     """
+    if length_of(text) + 2 > len(masks):
+        return GAVE_UP
     at, count = start_of(text), 1
     end = at + length_of(text)
     masks[0] = ANYTHING | EDGE
@@ -67,6 +69,7 @@ def _classify(data: Any, text: Any, edges: Any, classes: Any, masks: Any, offset
         masks[uint64(count)] = classes[uint64(entry)]
         count += 1
     masks[count], offsets[count] = ANYTHING | EDGE, end
+    _clear(tried, count + 1)
     return count
 
 
@@ -121,15 +124,12 @@ def _match_from(start: Any, program: Any, firsts: Any, masks: Any, tried: Any, s
 
 
 @subroutine
-def _room_for(spans: Any) -> Any:
+def _scratch(spans: Any) -> Any:
+    """Arrays with room for the longest text. If that is too long they have none, so the first text fails."""
     longest = 0
     for text in spans:
         longest = max(longest, length_of(text))
-    return GAVE_UP if longest > _LONGEST_TEXT else longest + 2
-
-
-@subroutine
-def _scratch(room: Any) -> Any:
+    room = 0 if longest > _LONGEST_TEXT else longest + 2
     masks, offsets, tried = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
     return masks, offsets, tried, np.empty((4 * room + 256, 2), np.int32), np.empty(SLOTS, np.int64)
 
@@ -164,15 +164,11 @@ def match_at_start(
 
     The characters from `edges[i]` up to the next edge have the mask `classes[i]`. Each of ASCII has its own.
     """
-    room = _room_for(spans)
-    if room == GAVE_UP:
-        return GAVE_UP
-    masks, offsets, tried, stack, slots = _scratch(room)
+    masks, offsets, tried, stack, slots = _scratch(spans)
     for row in range(len(spans)):
-        end = _classify(data, spans[row], edges, classes, masks, offsets)
+        end = _classify(data, spans[row], edges, classes, masks, offsets, tried)
         if end == GAVE_UP:
             return GAVE_UP
-        _clear(tried, end + 1)
         found = _match_from(1, program, firsts, masks, tried, stack, slots)
         if found == GAVE_UP:
             return GAVE_UP
@@ -197,16 +193,12 @@ def replace(
 
     `template` holds bytes, and `~n` for group n. Writes what fits, and returns the room that it needs.
     """
-    room = _room_for(spans)
-    if room == GAVE_UP:
-        return GAVE_UP
-    masks, offsets, tried, stack, slots = _scratch(room)
+    masks, offsets, tried, stack, slots = _scratch(spans)
     used, first = 0, firsts[-1]
     for row in range(len(spans)):
-        end = _classify(data, spans[row], edges, classes, masks, offsets)
+        end = _classify(data, spans[row], edges, classes, masks, offsets, tried)
         if end == GAVE_UP:
             return GAVE_UP
-        _clear(tried, end + 1)
         _clear(slots, SLOTS)
         row_start, copied, at, last_end = used, 1, 1, 0
         while at <= end:
@@ -255,16 +247,12 @@ def find_groups(
     Each search sees only the text after the last match. There is room for one a byte. It also gives up where
     the group took no part, or where a match takes nothing and so would be found for ever.
     """
-    room = _room_for(spans)
-    if room == GAVE_UP:
-        return GAVE_UP
-    masks, offsets, tried, stack, slots = _scratch(room)
+    masks, offsets, tried, stack, slots = _scratch(spans)
     count, first = 0, firsts[-1]
     for row in range(len(spans)):
-        end = _classify(data, spans[row], edges, classes, masks, offsets)
+        end = _classify(data, spans[row], edges, classes, masks, offsets, tried)
         if end == GAVE_UP:
             return GAVE_UP
-        _clear(tried, end + 1)
         at = rest = 1
         while at <= end:
             while not masks[uint64(at)] & (first | EDGE):
