@@ -56,9 +56,11 @@ class _Listening:
 class Server(_Listening):
     """With default settings, but for the flags. It has one core, unless told otherwise."""
 
-    def __init__(self, *flags, cores=(SERVER_CORE,), **models):
+    def __init__(self, *flags, cores=(SERVER_CORE,), more_config="", **models):
         self.port, self.grpc_port = _free_port(), _free_port()
-        entries = [f'config {{ name: "{name}" base_path: "{path}" }}' for name, path in models.items()]
+        entries = [
+            f'config {{ name: "{name}" base_path: "{path}" {more_config} }}' for name, path in models.items()
+        ]
         with tempfile.NamedTemporaryFile("w") as config, tempfile.TemporaryFile("w+") as log:
             print("model_config_list {", *entries, "}", file=config, flush=True)
             flags = [
@@ -86,6 +88,9 @@ class Server(_Listening):
             if errors := [each["status"] for each in listed if each["status"]["error_message"]]:
                 sys.exit(f"{name}: {errors}")
             time.sleep(0.05)
+
+    def metrics(self):
+        return _OPENER.open(f"http://127.0.0.1:{self.port}/metrics").read().decode()
 
     def cpu_seconds(self):
         pids = [self.process.pid]

@@ -13,7 +13,7 @@ from unflow.serving.logs import as_error, log
 T = TypeVar("T")
 
 _GATHER_SECONDS = 0.1
-_TURN_SECONDS = 0.002
+_TURN_SECONDS = 0.0005
 _WARNING_PAUSE = 60
 
 
