@@ -1,15 +1,14 @@
 """Measure what logs and traces cost the server: python benchmarks/observing.py FOLDER
 
 FOLDER holds the models that workloads.py exported. This needs Linux, two cores, wrk and the extra `otel`.
-The CPU time of a request is taken under full load, and includes the threads that write. The latencies are
-those of one client that sends each request when it has the last one's answer.
+A request is sent alone, when the last has been answered, and then on many connections at once. Its CPU time
+includes that of the threads that write.
 """
 
 import argparse
 import contextlib
 import http.server
 import os
-import re
 import statistics
 import tempfile
 import threading
@@ -54,24 +53,24 @@ def setups(scratch, collector_port):
     yield "traces, all", [], "", traced
 
 
-def cpu_time(server, load):
-    started = server.cpu_seconds()
-    outcome = load.finish(load.start(SECONDS, CONNECTIONS))
-    return (server.cpu_seconds() - started) / outcome.answered
-
-
-def latencies(server, request):
-    times, end = [], time.perf_counter() + SECONDS
+def alone(server, request):
+    """A request's CPU time, and the median and the 99th percentile of its latency."""
+    times, cpu, end = [], server.cpu_seconds(), time.perf_counter() + SECONDS
     with requests.Caller(server.port, server.grpc_port) as caller:
         while (started := time.perf_counter()) < end:
             caller.answer(request)
             times.append(time.perf_counter() - started)
-    return times
+    percentiles = statistics.quantiles(times, n=100)
+    return (server.cpu_seconds() - cpu) / len(times), percentiles[49], percentiles[98]
 
 
-def share_written(server):
-    counts = dict(re.findall(r'unflow_log_records_total\{.*outcome="(\w+)"\} (\d+)', server.metrics()))
-    return f"{int(counts['written']) / sum(map(int, counts.values())):.0%}" if counts else ""
+def under_load(server, load):
+    """A request's CPU time, once the plan for joined requests has been compiled."""
+    while "input_batch_size" not in server.metrics():
+        load.rate(SECONDS, CONNECTIONS)
+    started = server.cpu_seconds()
+    answered = load.finish(load.start(ROUNDS * SECONDS, CONNECTIONS)).answered
+    return (server.cpu_seconds() - started) / answered
 
 
 def main():
@@ -82,7 +81,7 @@ def main():
     os.sched_setaffinity(0, {tools.CLIENT_CORE})
     model = arguments.folder.resolve() / "deepfm"
     inputs = read_calls(model)[arguments.batch][0]
-    print(f"{'microseconds':22}{'CPU time':>10}{'median':>10}{'p99':>10}{'written':>10}")
+    print(f"{'microseconds':22}", *(f"{each:>12}" for each in ("CPU alone", "median", "p99", "CPU loaded")))
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (monitoring := scratch / "monitoring").write_text("prometheus_config { enable: true }")
@@ -101,12 +100,9 @@ def main():
             ):
                 load = tools.Load(server, "deepfm", "EAS", inputs, scratch)
                 request = requests.predict("deepfm", "EAS", inputs)
-                # The first rounds are for the self-check and for the plan of joined calls.
-                times = [latencies(server, request) for _ in range(ROUNDS)][-1]
-                cpu = statistics.median([cpu_time(server, load) for _ in range(1 + ROUNDS)][1:])
-                figures = cpu, statistics.median(times), statistics.quantiles(times, n=100)[-1]
-                cells = "".join(f"{each * 1e6:10,.0f}" for each in figures)
-                print(f"{name:22}{cells}{share_written(server):>10}", flush=True)
+                rounds = [alone(server, request) for _ in range(2 + ROUNDS)][2:]  # After the self-check.
+                figures = *map(statistics.median, zip(*rounds)), under_load(server, load)
+                print(f"{name:22}", *(f"{each * 1e6:12,.0f}" for each in figures), flush=True)
         collector.shutdown()
 
 
