@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,18 @@ from unflow import prims as p
 from unflow._process import blas, extras
 from unflow.dtypes import Array, float64
 from unflow.errors import Error, UnsupportedError
+from unflow.ir.trace import active
 from unflow.ir.values import Tensor, Type
+from unflow.kernels.substitution import SUBSTITUTIONS
 from unflow.ops.diagonals import require_matrices
 from unflow.ops.framework.registry import op
 from unflow.ops.math import require_same_shape
 from unflow.prims.host import host, like_first
+
+_WORTH_A_KERNEL = 5
+"""A smaller triangular system takes only a few of NumPy's calls."""
+_LONG_BLOCK, _SHORT_BLOCK, _MANY_COLUMNS = 64, 16, 16
+"""The unknowns that the kernel takes at once. For many right-hand sides, products are far quicker than it."""
 
 
 def require_square(x: Array) -> None:
@@ -103,32 +111,41 @@ def LogMatrixDeterminant(x: Array) -> tuple[Array, Array]:
     return sign, logarithm
 
 
-def _substitute(lower: Array, x: Array) -> None:
-    """Solve in place, by halves, so that most of the work is products over the whole batch."""
-    half = lower.shape[-1] // 2
-    if half == 0:
-        x /= lower
-        return
-    _substitute(lower[..., :half, :half], x[..., :half, :])
-    x[..., half:, :] -= lower[..., half:, :half] @ x[..., :half, :]
-    _substitute(lower[..., half:, half:], x[..., half:, :])
+def _solve_triangular(matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
+    """By halves, so that most of the work is products over the whole batch. A kernel takes small blocks."""
+    x, size, lower = _broadcast_rhs(matrix, rhs).copy(), matrix.shape[-1], lower != adjoint
+    if not x.size:
+        return x
+    matrix = np.ascontiguousarray(matrix)
+    system, block = adjoint_of(matrix) if adjoint else matrix, 1
+    if size >= _WORTH_A_KERNEL and x.dtype in SUBSTITUTIONS and active.get() is None:
+        block = _LONG_BLOCK if x.shape[-1] < _MANY_COLUMNS else _SHORT_BLOCK
+        numbers = np.arange(matrix.size // size**2).reshape(matrix.shape[:-2])
+        which = np.broadcast_to(numbers, x.shape[:-2]).flatten()
+
+    def solve(first: int, last: int) -> None:
+        if last - first > block:
+            halves = slice(first, (first + last) // 2), slice((first + last) // 2, last)
+            known, rest = halves if lower else halves[::-1]
+            solve(known.start, known.stop)
+            x[..., rest, :] -= system[..., rest, known] @ x[..., known, :]
+            solve(rest.start, rest.stop)
+        elif block > 1:
+            SUBSTITUTIONS[x.dtype](matrix.ravel(), which, size, first, last, lower, adjoint, x.ravel())
+        else:
+            x[..., first:last, :] /= system[..., first:last, first:last]
+
+    solve(0, size)
+    return x
 
 
 @op("MatrixTriangularSolve", "BatchMatrixTriangularSolve")
 @host(_like_broadcast_rhs)
 def MatrixTriangularSolve(matrix: Array, rhs: Array, *, lower: bool = True, adjoint: bool = False) -> Array:
     """Solve triangular systems. A zero on the diagonal gives infinities, and not an error."""
-
-    def solve(matrix: Array, rhs: Array) -> Array:
-        order = slice(None, None, 1 if lower != adjoint else -1)
-        x = _broadcast_rhs(matrix, rhs)[..., order, :].copy()
-        if x.size:
-            _substitute(np.ascontiguousarray(matrix[..., order, order]), x)
-        return x[..., order, :]
-
     require_square(matrix)
     _require_system(matrix, rhs, matrix.shape[-1], broadcast=True)
-    return p.through_float32(solve)(adjoint_of(matrix) if adjoint else matrix, rhs)
+    return p.through_float32(functools.partial(_solve_triangular, lower=lower, adjoint=adjoint))(matrix, rhs)
 
 
 @op("MatrixSolveLs", "BatchMatrixSolveLs")
