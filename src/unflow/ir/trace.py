@@ -28,7 +28,7 @@ from unflow.ir.verify import InvalidProgram, require_types
 
 T = TypeVar("T")
 
-_COMPARED_BY_VALUE = 256
+_COMPARED_BY_VALUE = 2**14
 """Constants of up to this many elements are told apart by value, and larger ones by identity."""
 
 

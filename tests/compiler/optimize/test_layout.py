@@ -120,3 +120,30 @@ def test_experts_are_mixed_without_being_stacked(mix):
         return mix(experts, tf.nn.softmax(x @ floats(5, 3)))
 
     assert compiled(build, floats(4, 5), shapes=[[None, 5]])["concat"] == 0
+
+
+def test_equal_weights_are_applied_once():
+    w = floats(40, 50)
+    assert compiled(lambda x: tf.tanh(x @ w) * tf.tanh(x @ w.copy()), floats(3, 40))["tanh"] == 1
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[:, 1:2],
+        np.s_[..., None],
+        np.s_[:, -1],
+        np.s_[:, None, 2:, 1],
+        np.s_[..., 3:1],
+        np.s_[:, -9:9, :-1],
+    ],
+    ids=str,
+)
+def test_the_gradient_of_a_slice_is_a_pad(index):
+    used = compiled(lambda x: tf.gradients(tf.sin(x[index]), x), floats(2, 4, 3))
+    assert not used["slice_into_zeros"]
+
+
+@pytest.mark.parametrize("index", [np.s_[1:], np.s_[:, ::2], np.s_[:, ::-1]], ids=str)
+def test_the_gradients_of_other_slices_stay(index):
+    assert compiled(lambda x: tf.gradients(tf.sin(x[index]), x), floats(2, 4, 3))["slice_into_zeros"]

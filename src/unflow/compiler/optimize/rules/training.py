@@ -8,12 +8,16 @@ import numpy as np
 
 from unflow import prims as p
 from unflow.compiler.optimize.registry import is_constant, made_by, rewrite
-from unflow.ir.sizes import same, same_shape
+from unflow.ir.sizes import Dim, same, same_shape
 from unflow.ir.values import Tensor, is_typed
+from unflow.ops.arrays import strided_index
 from unflow.ops.reductions import AT_RUN_TIME
+from unflow.ops.scatter import slice_into_zeros
 from unflow.ops.segments import dynamic_stitch
 from unflow.ops.shapes import BroadcastGradientArgs
 from unflow.prims.shapes import is_trackable
+
+_WHOLE = slice(None, None, 1)
 
 
 @rewrite(dynamic_stitch)
@@ -74,3 +78,39 @@ def keep_summed_axes(total: Tensor, shape: Tensor) -> Tensor | None:
     if source is None or source.params["keep_dims"] or is_typed(total) or not is_typed(*source.operands):
         return None
     return p.reshape_p(source.primitive(*source.operands, keep_dims=True), shape)
+
+
+@rewrite(slice_into_zeros)
+def slice_gradient_as_pad(shape: Tensor, *operands: Tensor, **masks: int) -> Tensor | None:
+    """`strided_slice_grad(shape, dy) -> pad(reshape(dy))`, for a slice of whole axes and constant ranges."""
+    *bounds, dy = operands
+    if not (shape.ndim == 1 and is_trackable(shape) and all(map(is_constant, bounds))):
+        return None
+    if bounds[0].ndim != 1 or len({x.shape for x in bounds}) > 1 or (bounds[2] != 1).any():
+        return None
+    sizes, index = p.to_sizes(shape), strided_index(*bounds, **masks)
+    spare = len(sizes) - sum(item is not None and item is not ... for item in index)
+    at = index.index(...) if ... in index else len(index)
+    index = (*index[:at], *[_WHOLE] * spare, *index[at + 1 :])
+    ranges = list(map(_range_of, (item for item in index if item is not None), sizes))
+    if spare < 0 or None in ranges:
+        return None
+    lengths = [stop - start for start, stop in filter(None, ranges)]
+    axes = iter(lengths)
+    sliced = [(item, 1 if item is None else next(axes)) for item in index]
+    if not same_shape(dy.shape, [length for item, length in sliced if type(item) is not int]):
+        return None
+    widths = [(start, size - stop) for (start, stop), size in zip(filter(None, ranges), sizes)]
+    return p.pad(p.reshape(dy, lengths), widths)
+
+
+def _range_of(item: slice | int, size: Dim) -> tuple[Dim, Dim] | None:
+    """The positions that an item of an index takes, if they are known."""
+    if item == _WHOLE:
+        return 0, size
+    if type(size) is not int:
+        return None
+    if isinstance(item, slice):
+        start, stop, _ = item.indices(size)
+        return start, max(start, stop)
+    return (item % size, item % size + 1) if -size <= item < size else None
