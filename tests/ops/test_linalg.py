@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import check, floats
+from oracle import check
 from tensorflow.python.framework import test_util
 
 raw = tf.raw_ops
@@ -229,8 +229,9 @@ def test_special_functions_at_poles_nan_and_infinities(dtype):
 @pytest.mark.parametrize(("lower", "adjoint"), [(True, False), (True, True), (False, False), (False, True)])
 @pytest.mark.parametrize(("dtype", "columns"), [(np.float32, 1), (np.float64, 17), (np.complex64, 2)])
 def test_large_triangular_systems_read_only_their_triangle(lower, adjoint, dtype, columns):
-    matrix = (floats(2, 1, 131, 131) / 20 + 2 * np.eye(131)).astype(dtype)
+    normal = np.random.default_rng(0).standard_normal
+    matrix = (normal((2, 1, 131, 131)) / 20 + 2 * np.eye(131)).astype(dtype)
     matrix *= 1 + 1j if dtype is np.complex64 else 1
     matrix[..., *(np.triu_indices(131, 1) if lower else np.tril_indices(131, -1))] = np.nan
-    rhs = floats(3, 131, columns).astype(dtype)
+    rhs = normal((3, 131, columns)).astype(dtype)
     check(lambda a, b: tf.linalg.triangular_solve(a, b, lower, adjoint), matrix, rhs, modes=["default"])

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import pytest
 from oracle import check, compiled, floats, tf
 

@@ -89,7 +89,7 @@ def inner_products_of_pairs(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | Non
     (*batch, height, depth), width = a.shape, b.shape[-2]
     if type(height) is not int or type(width) is not int or not same_shape(b.shape, (*batch, width, depth)):
         return None
-    are_inside = all(((0 <= at) & (at < size)).all() for at, size in ((rows, height), (columns, width)))
+    are_inside = all(((at >= 0) & (at < size)).all() for at, size in ((rows, height), (columns, width)))
     if not are_inside or not 0 < height * width <= rows.size * _SPARSEST_PAIRS:
         return None
     products = p.reshape(p.matmul(a, p.moveaxis(b, -1, -2)), [*batch, height * width])
