@@ -263,13 +263,10 @@ class Machine(Code):
             common.append(size)
         return common
 
-    def stretched(self, x: LazyTensor, shape: Index) -> LazyTensor:
-        """`x`, broadcast to a shape."""
-        if x.shape == tuple(shape):
-            return x
-        extra = len(shape) - x.ndim
+    def broadcast_steps(self, shape: Index, whole: Index) -> list[Number]:
+        """For each axis of `shape`: 0 where it is stretched to fit `whole`, and otherwise 1."""
         steps: list[Number] = []
-        for size, wanted in zip(x.shape, shape[extra:]):
+        for size, wanted in zip(shape, whole[len(whole) - len(shape) :]):
             if is_one(size) or size == wanted:
                 steps.append(int(not is_one(size)))
             elif type(size) is int:
@@ -278,6 +275,13 @@ class Machine(Code):
             else:
                 self.require(self.equal(size, wanted) | self.equal(size, 1))
                 steps.append(self.widen(self.equal(size, wanted)))
+        return steps
+
+    def stretched(self, x: LazyTensor, shape: Index) -> LazyTensor:
+        """`x`, broadcast to a shape."""
+        if x.shape == tuple(shape):
+            return x
+        extra, steps = len(shape) - x.ndim, self.broadcast_steps(x.shape, shape)
         before, after = ([size for size in each if not is_one(size)] for each in (x.shape, shape))
         repeats = math.prod(
             size for size, step in zip(shape[extra:], steps) if type(size) is int and not is_one(step)

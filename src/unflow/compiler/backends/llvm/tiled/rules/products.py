@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from unflow import prims as p
 from unflow.compiler.backends.llvm.ir import Number, Value
@@ -16,7 +15,6 @@ from unflow.compiler.backends.llvm.tiled.narrow import narrow_matrices, narrow_r
 from unflow.compiler.backends.llvm.tiled.packing import pack
 from unflow.compiler.backends.llvm.tiled.pairing import pack_in_pairs
 from unflow.compiler.backends.llvm.tiled.rules.table import rule
-from unflow.dtypes import int64
 
 _RECOMPUTED_COLUMNS = 256
 """Beyond this many, several tasks would each work out the same rows of a formula."""
@@ -64,7 +62,7 @@ def product(
     return Tiles([*leading, *row_shape, columns], produce, a.dtype)
 
 
-def _broadcast_index(m: TiledMachine, shape: Index, whole: Index) -> Callable[[Number], Any]:
+def _broadcast_index(m: TiledMachine, shape: Index, whole: Index) -> Callable[[Number], Index]:
     """A function from a position in `whole` to the index in `shape` that is broadcast to it."""
-    indices = m.stretched(LazyTensor(int64, shape, lambda index: index), whole)  # type: ignore[arg-type,return-value]
-    return lambda position: indices[m.unflattened(position, whole)]
+    extra, steps = len(whole) - len(shape), m.broadcast_steps(shape, whole)
+    return lambda position: [at * step for at, step in zip(m.unflattened(position, whole)[extra:], steps)]
