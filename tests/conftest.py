@@ -13,6 +13,7 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 # A server takes several times as long to start with a worker for each core.
 os.environ["UNFLOW_WORKERS"] = "1"
+os.environ["UNFLOW_DEVICE"], os.environ["UNFLOW_XLA_CACHE"] = "cpu", "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -13,7 +13,8 @@ from unittest import mock
 
 from unflow._process.cpus import available_cpus
 from unflow._process.extras import require
-from unflow.errors import Error
+from unflow.compiler.backends.xla import devices
+from unflow.errors import Error, InputError
 
 require("ray", "Running on Ray")
 
@@ -73,6 +74,14 @@ def connected(address: str) -> Iterator[None]:
             sys.modules["ray"].shutdown()
 
 
+def gpus_for(device: str) -> int:
+    """How many GPUs an actor reserves for a device. Ray then shows it only its own."""
+    found = devices.parse(device)
+    if found and found.number:
+        raise InputError(f"Ray gives each actor its GPU, so the device is 'cuda' and not {device!r}")
+    return int(bool(found and found.platform == "cuda"))
+
+
 def _listen_on_the_nodes_address_only() -> None:
     """A replica opens a port for other replicas on every interface, even in a cluster on loopback."""
     import ray
@@ -89,7 +98,7 @@ class Replica:
 
     def __init__(self, settings: Any) -> None:
         from unflow._process import plugins
-        from unflow.serving import server
+        from unflow.serving import device, server
         from unflow.serving.core import Core
         from unflow.serving.protocols import front_ends
         from unflow.serving.versions.catalog import Catalog
@@ -99,6 +108,7 @@ class Replica:
         self._scratch = Scratch()
         _listen_on_the_nodes_address_only()
         plugins.load(settings.plugins)
+        settings = device.take(settings)
         catalog = Catalog(settings)
         lifecycle = Lifecycle(settings, catalog, self._scratch)
         lifecycle.start()
@@ -129,6 +139,7 @@ def application(
     tags: tuple[str, ...] | None = None,
     plugins: tuple[str, ...] = (),
     threads: int = 1,
+    device: str | None = None,
     precision: str | None = None,
     calibration: str | None = None,
     tolerance: float | None = None,
@@ -136,9 +147,9 @@ def application(
 ) -> Any:
     """What `ray.serve.run` takes. It answers EAS and REST requests as `unflow serve` does.
 
-    Every node must be able to read `model`. A replica reserves `threads` cores. `options` are those of
-    `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`. `precision`, `calibration` and
-    `tolerance` are as the server's options.
+    Every node must be able to read `model`. A replica reserves `threads` cores and, with the `device`
+    "cuda", a GPU. `options` are those of `ray.serve.deployment`, such as `num_replicas` and
+    `autoscaling_config`. `precision`, `calibration` and `tolerance` are as the server's options.
     """
     from ray import serve
 
@@ -146,6 +157,9 @@ def application(
     from unflow.serving.protocols import access
     from unflow.serving.settings import ModelConfig, Settings
 
+    device = devices.chosen(device)
+    actor = {"num_cpus": threads, **({"num_gpus": 1} if gpus_for(device) else {})}
+    actor |= options.pop("ray_actor_options", {})
     settings = Settings(
         models=(ModelConfig(name, config_files.absolute(os.path.expanduser(model))),),
         token=access.choose_token(token, "the argument `token`"),
@@ -153,11 +167,13 @@ def application(
         tags=tags,
         plugins=plugins,
         op_threads=threads,
+        device=device,
+        # Ray does not keep replicas that share a GPU to their shares of its memory.
+        device_memory_share=devices.USUAL_FRACTION * min(actor.get("num_gpus", 0), 1),
         precision=precision,
         calibration=calibration and os.path.abspath(calibration),
         tolerance=tolerance,
         max_queue=options.get("max_ongoing_requests", _ONGOING_REQUESTS),
     )
-    actor = {"num_cpus": threads, **options.pop("ray_actor_options", {})}
     options = {"name": name, "max_ongoing_requests": _ONGOING_REQUESTS, "ray_actor_options": actor, **options}
     return serve.deployment(**options)(serve.ingress()(Replica)).bind(settings)

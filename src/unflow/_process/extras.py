@@ -4,7 +4,13 @@ import importlib.util
 
 from unflow.errors import UnsupportedError
 
-_MODULES = {"batch": ("pyarrow",), "ray": ("ray", "pyarrow"), "scann": ("scann",), "scipy": ("scipy",)}
+_MODULES = {
+    "batch": ("pyarrow",),
+    "cuda": ("jax",),
+    "ray": ("ray", "pyarrow"),
+    "scann": ("scann",),
+    "scipy": ("scipy",),
+}
 
 
 def require(extra: str, feature: str) -> None:

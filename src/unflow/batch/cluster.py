@@ -27,8 +27,8 @@ from unflow.errors import Error, InputError
 class ScoreParts:
     """The Ray actor that scores parts. It holds the model for as long as it lives."""
 
-    def __init__(self, model: list[Any], settings: Settings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: list[Any], settings: Settings, device: str) -> None:
+        self._model, self._settings, self._device = model, settings, device
         self._scorer: Scorer | None = None
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +40,9 @@ class ScoreParts:
                 raise Error(f"the node {socket.gethostname()} cannot see the shared {place.parent.parent}")
             if self._scorer is None:
                 plugins.load(self._settings.plugins)
-                self._scorer = Scorer(ray.get(self._model[0]), self._settings, threads=1)
+                model = ray.get(self._model[0])
+                model.compilation.move_to(self._device)
+                self._scorer = Scorer(model, self._settings, threads=1)
             if not place.exists():
                 journal.save(place, self._scorer.score(part))
         except (Error, OSError) as error:
@@ -48,11 +50,14 @@ class ScoreParts:
         return {"number": item["number"], "error": ""}
 
 
-def score(scorer: Scorer, places: Mapping[Part, Path], address: str, actors: int | None) -> Iterator[Part]:
+def score(
+    scorer: Scorer, places: Mapping[Part, Path], address: str, actors: int | None, device: str
+) -> Iterator[Part]:
     """Score parts on a Ray cluster, and yield each one once it is saved in the journal."""
     parts = list(places)
     if stream := next((part for part in parts if part.is_stream), None):
         raise InputError(f"--ray reads files that every node sees, and {name_of(stream)} is not one")
+    gpus = unflow.ray.gpus_for(device)
     with unflow.ray.connected(address):
         import ray
         import ray.data
@@ -63,13 +68,19 @@ def score(scorer: Scorer, places: Mapping[Part, Path], address: str, actors: int
         settings = dataclasses.replace(scorer.settings, plugins=plugins.listed(scorer.settings.plugins))
         items = [{"number": at, "work": pickle.dumps((part, places[part]))} for at, part in enumerate(parts)]
         most = min(actors or len(parts), len(parts))
-        cores = max(1, int(ray.available_resources().get("CPU", 1)))
+        if gpus and address == "local" and not ray.cluster_resources().get("GPU"):  # It would wait for ever.
+            raise Error(f"Ray finds no GPU for the device {device!r}", code="FAILED_PRECONDITION")
+        free = max(1, int(ray.available_resources().get("GPU" if gpus else "CPU", 1)))
         pool = ray.data.ActorPoolStrategy(
-            min_size=1, initial_size=min(most, cores), max_size=most, max_tasks_in_flight_per_actor=2
+            min_size=1, initial_size=min(most, free), max_size=most, max_tasks_in_flight_per_actor=2
         )
         model = [ray.put(scorer.model)]  # In a list it stays a reference, to be fetched after the plugins.
         done = ray.data.from_items(items, override_num_blocks=len(items)).map(
-            ScoreParts, fn_constructor_args=(model, settings), compute=pool, num_cpus=1
+            ScoreParts,
+            fn_constructor_args=(model, settings, device),
+            compute=pool,
+            num_cpus=1,
+            num_gpus=gpus or None,
         )
         try:
             for batch in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

@@ -24,6 +24,7 @@ from unflow.batch.listing import STDIN, Listing
 from unflow.batch.readers.rows import Problem
 from unflow.batch.scoring import Scored, Scorer
 from unflow.batch.settings import Settings
+from unflow.compiler.backends.xla import devices
 from unflow.errors import FileError, InputError
 from unflow.formats.replacing import check_free, replacing
 from unflow.model import load
@@ -70,6 +71,7 @@ def run(
     destination: Destination,
     *,
     threads: int | None = None,
+    device: str | None = None,
     ray: str | None = None,
     actors: int | None = None,
     progress: bool = False,
@@ -85,10 +87,12 @@ def run(
     if not any(part.size or part.is_stream for part in parts):
         raise FileError(f"{files[0]} is empty{', and so are the other files' * (len(files) > 1)}")
     plugins.load(settings.plugins)
+    device = devices.chosen(device)
     requests = CalibrationSet(settings.calibration, settings.signature, settings.outputs or ())
     model = load(
         settings.model,
         settings.tags,
+        device=devices.CPU if ray else device,  # On a cluster, only the actors need a GPU.
         precision=settings.precision,
         calibration=requests,
         tolerance=settings.tolerance,
@@ -126,7 +130,7 @@ def run(
             if ray and left:
                 from unflow.batch import cluster
 
-                for part in cluster.score(scorer, left, ray, actors):
+                for part in cluster.score(scorer, left, ray, actors, device):
                     bar.update(part.size)
             for part, place in {} if ray else left.items():
                 journal.save(place, _with_progress(scorer, part, bar))

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     import unflow
 
     written = unflow.export_onnx(
-        unflow.load(reporting.model_path(arguments), arguments.tags),
+        unflow.load(reporting.model_path(arguments), arguments.tags, device="cpu"),
         arguments.destination,
         signature=arguments.signature,
         outputs=arguments.output,

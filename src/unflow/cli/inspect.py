@@ -5,7 +5,7 @@ It runs nothing, and reads the weights only for --plan.
 
 import argparse
 
-from unflow.cli import reporting
+from unflow.cli import options, reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show the records of TensorFlow 1's conditionals and loops",
     )
     add("--plan", action="store_true", help="compile each signature, and show its program")
+    options.add_device(parser)
     add("--all", action="store_true", help="--variables, --functions and --control-flow")
 
 
@@ -31,5 +32,6 @@ def run(arguments: argparse.Namespace) -> None:
         functions=arguments.functions or arguments.all,
         control_flow=arguments.control_flow or arguments.all,
         plan=arguments.plan,
+        device=arguments.device,
     )
     reporting.report(arguments, found, found.format(all_variables=arguments.variables or arguments.all))

@@ -34,6 +34,7 @@ count = _checked(int, 0, _INT32 - 1, f"a whole number from 0 to {_INT32 - 1}")
 positive = _checked(int, 1, _INT32 - 1, f"a whole number from 1 to {_INT32 - 1}")
 seconds = _checked(float, 1e-6, 1e6, "a positive number of seconds, up to a million")
 pause = _checked(float, 0, 1e6, "a number of seconds from 0 to a million")
+fraction = _checked(float, 0, 1, "a number from 0 to 1")
 tolerance = _checked(float, 0, sys.float_info.max, "a finite number of 0 or more")
 
 
@@ -76,6 +77,11 @@ def precision_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def add_device(parser: Any) -> None:
+    what = "where dense layers run: cpu, cuda, cuda:1 or xla:cpu (UNFLOW_DEVICE, or cpu)"
+    parser.add_argument("--device", metavar="NAME", type=filled, help=what)
+
+
 def add_server(parser: argparse.ArgumentParser) -> None:
     """What `serve` and `tf-serving` share."""
     group = parser.add_argument_group("server")
@@ -90,6 +96,7 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     )
     what = "processes that serve (UNFLOW_WORKERS, or one for each core if a model gains by that)"
     add("--workers", metavar="N", type=positive, help=what)
+    add_device(group)
     add("--no-join", action="store_true", help="never run waiting requests as one call")
     add("--max-queue", metavar="N", type=count, help="requests that may wait for a model (64, more if quick)")
     add("--max-request-mb", metavar="MIB", type=positive, default=256, help="the largest request (256)")
@@ -154,6 +161,7 @@ def serve(
 
 
 def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    from unflow.compiler.backends.xla import devices
     from unflow.serving.observing import collector
 
     access_log, log_dir = arguments.access_log, arguments.prediction_log_dir
@@ -161,6 +169,7 @@ def server_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "host": arguments.host.strip("[]") or "127.0.0.1",
         "token": _token(arguments.token_file),
         "workers": arguments.workers or _workers_by_default(),
+        "device": devices.chosen(arguments.device),
         "joins": not arguments.no_join,
         "max_queue": arguments.max_queue,
         "max_request_bytes": arguments.max_request_mb << 20,

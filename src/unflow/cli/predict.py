@@ -61,7 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pad", metavar="[INPUT=]VALUE", **pad, help=what)  # type: ignore[arg-type]
     add("--pad-start", action="store_true", help="put the padding before the values, and not after them")
 
-    add = parser.add_argument_group("running").add_argument
+    running = parser.add_argument_group("running")
+    options.add_device(running)
+    add = running.add_argument
     add("--batch-size", metavar="ROWS", type=options.positive, help="rows in a call (512, fewer if large)")
     add("--threads", metavar="N", type=options.positive, help="calls at once (the cores)")
     add(
@@ -72,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.filled,
         help="run on this Ray cluster, or on a new local one",
     )
-    add("--actors", metavar="N", type=options.positive, help="the most Ray actors (one for each free core)")
+    add("--actors", metavar="N", type=options.positive, help="the most Ray actors (one a free core, or GPU)")
 
 
 def _mapping(text: str) -> tuple[str, tuple[str, ...]]:
@@ -160,6 +162,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.inputs,
             destination,
             threads=arguments.threads,
+            device=arguments.device,
             ray=arguments.ray,
             actors=arguments.actors,
             progress=watched,

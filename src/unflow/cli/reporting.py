@@ -41,6 +41,7 @@ def add_requests(parser: argparse.ArgumentParser) -> None:
     )
     add("--batch", metavar="ROWS", type=options.positive, help="the rows of a made-up request")
     add("--threads", metavar="N", type=options.positive, help="threads inside one call (all cores)")
+    options.add_device(parser)
     options.add_precision(parser, "--input, or the model's warm-up requests")
 
 
@@ -60,6 +61,7 @@ def request_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "outputs": arguments.output,
         "batch": arguments.batch,
         "threads": arguments.threads,
+        "device": arguments.device,
         **options.precision_settings(arguments),
     }
 

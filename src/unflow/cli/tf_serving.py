@@ -51,6 +51,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "tensorflow_intra_op_parallelism": (options.int32, 0, "threads in a run; 0 is the worker's cores"),
     "tensorflow_inter_op_parallelism": (options.int32, 0, "has no effect: ops follow each other"),
     "tensorflow_session_parallelism": (options.int32, 0, "stands for both"),
+    "per_process_gpu_memory_fraction": (options.fraction, 0, "the most of the GPU's memory to take"),
+    "xla_gpu_compilation_enabled": (_boolean, None, "XLA is always on with --device"),
     "version": (_boolean, False, "print the version and exit"),
     "use_alts_credentials": (_boolean, False, "is refused"),
     "rest_api_plaintext": (_boolean, False, "unflow's own: keep --ssl_config_file to gRPC"),
@@ -64,11 +66,9 @@ _IGNORED: dict[str, Any] = {
     "tensorflow_session_config_file": str,
     "thread_pool_factory_config_file": str,
     "platform_config_file": str,
-    "per_process_gpu_memory_fraction": float,
     "skip_initialize_tpu": _boolean,
     "mixed_precision": str,
     "xla_cpu_compilation_enabled": _boolean,
-    "xla_gpu_compilation_enabled": _boolean,
     "prefer_tflite_model": _boolean,
     "num_tflite_pools": int,
     "num_tflite_interpreters_per_pool": int,
@@ -92,6 +92,8 @@ _REASONS = {
     "batching_parameters_file": "each version has its own batching parameters",
     "tensorflow_inter_op_parallelism": "a run's ops follow each other",
     "tensorflow_session_parallelism": "--tensorflow_intra_op_parallelism sets the threads",
+    "per_process_gpu_memory_fraction": "it needs --device",
+    "xla_gpu_compilation_enabled": "--device chooses a GPU, which always runs on XLA",
     "enable_grpc_healthcheck_service": "health checks are always on",
 }
 
@@ -121,7 +123,7 @@ def run(flags: argparse.Namespace) -> None:
 
 def settings_of(flags: argparse.Namespace) -> "Settings":
     """The settings that the flags give. A flag that this does not read is reported as ignored."""
-    from unflow.serving import config_files
+    from unflow.serving import config_files, ignored
     from unflow.serving.settings import Batching, ModelConfig, Settings
 
     _note_ignored(flags)
@@ -134,6 +136,11 @@ def settings_of(flags: argparse.Namespace) -> "Settings":
     tls = config_files.read_tls(flags.ssl_config_file) if flags.ssl_config_file else None
     monitoring = flags.monitoring_config_file
     threads = flags.tensorflow_intra_op_parallelism or flags.tensorflow_session_parallelism
+    common = options.server_settings(flags)
+    if common["device"] != "cpu":
+        common["device_memory_share"] = flags.per_process_gpu_memory_fraction
+        if flags.xla_gpu_compilation_enabled is False:
+            ignored.say("--xla_gpu_compilation_enabled", _REASONS["xla_gpu_compilation_enabled"])
     return Settings(
         models=models,
         config_file=flags.model_config_file or None,
@@ -162,7 +169,7 @@ def settings_of(flags: argparse.Namespace) -> "Settings":
         request_threads=max(flags.rest_api_num_threads, flags.grpc_max_threads) or None,
         http_timeout=flags.rest_api_timeout_in_ms / 1000 if flags.rest_api_timeout_in_ms > 0 else _A_DAY,
         grpc_timeout=flags.grpc_timeout_in_ms / 1000,
-        **options.server_settings(flags),
+        **common,
     )
 
 

@@ -141,7 +141,11 @@ def _rewrites_for(backends: Sequence[Backend]) -> tuple[list[Rule], list[Pass]]:
     rules = [*RULES, *(rule for backend in backends for rule in backend.rules)]
     own = [each for backend in backends for each in backend.passes]
     at = PASSES.index(FIRST_LOWERING_PASS)
-    return rules, [*PASSES[:at], hoist_shared_rows, *own, *PASSES[at:]]
+    passes = [*PASSES[:at], hoist_shared_rows, *own, *PASSES[at:]]
+    for backend in backends:
+        rules = [new for each in rules if (new := backend.replaces.get(each, each))]
+        passes = [new for each in passes if (new := backend.replaces.get(each, each))]
+    return rules, passes
 
 
 def hoist_shared_rows(block: Block, rewrites: Rewrites) -> Block:

@@ -15,6 +15,7 @@ from unflow._process.cpus import available_cpus
 from unflow._process.gc_tuning import infrequent_gc
 from unflow.compiler.backends.fallbacks import Fallbacks
 from unflow.compiler.backends.narrow_tables import narrow_table_bytes
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.plan import Options
 from unflow.compiler.plan.printing import format_block
 from unflow.dtypes import Array
@@ -46,6 +47,7 @@ def load(
     disable: str | Iterable[str] = (),
     shared: str | Iterable[str] = (),
     ops: Any = (),
+    device: str | None = None,
     precision: str | None = None,
     calibration: Requests | CalibrationSet | None = None,
     tolerance: float | None = None,
@@ -57,6 +59,7 @@ def load(
     `disable` names rewrites and back ends to switch off, beside those that UNFLOW_DISABLE names.
     `shared` names inputs that `predict` also takes as one row, which stands for each row of the others.
     `ops` are custom ops for this model alone: functions, a dict of those by name, or plugins.
+    `device` is "cpu", "cuda", "cuda:1" or "xla:cpu"; the default is UNFLOW_DEVICE, or else the CPU.
     `precision`, "int8" or "bfloat16", makes layers and tables narrow, as far as each output's error on the
     `calibration` requests stays within `tolerance`. `Model.calibration` then tells the outcome.
     """
@@ -69,6 +72,7 @@ def load(
     if not (allocate is None or callable(allocate)):
         raise InputError(f"allocate must be a function, not {reprlib.repr(allocate)}")
     options = Options(threads=_thread_count(threads), disabled=known_switches(as_names(disable)))
+    options = options._replace(device=devices.chosen(device))
     shared = as_names(shared)
     for name in shared:
         require_name(name, "a shared input")

@@ -11,6 +11,7 @@ from typing import Any
 
 from unflow._process import gate
 from unflow.compiler.backends.precision import Narrowing
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.plan import Options
 from unflow.dtypes import Array
 from unflow.errors import InputError
@@ -65,6 +66,14 @@ class Compilation:
         if self.narrowing and (self.measured is None or self.measured.issuperset(fetches)):
             return self.options._replace(narrowing=self.narrowing)
         return self.options
+
+    def move_to(self, device: str) -> None:
+        """Run on another device from now on. Each plan is compiled anew at its next use."""
+        devices.require(device)
+        with self.store.lock:
+            if device != self.options.device:
+                self.options = self.options._replace(device=device)
+                self.store.epoch += 1
 
     def settle(self, shapes: Mapping[Port, Shape]) -> None:
         """From now on, let the way that a call takes follow from its inputs and the stated shapes alone."""

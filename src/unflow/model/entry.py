@@ -205,6 +205,8 @@ class Entry:
             return False
         if (narrowing := self.options.narrowing) and narrowing.layers:  # It is the plan that was measured.
             return False
+        if self.options.accelerator:  # It has a program for each padded size already.
+            return False
         return any(x.shape != shape for x, (_, shape) in zip(arrays, assumption))
 
     def _specialized(

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from unflow import dtypes
 from unflow._process import blas, gate
 from unflow._process.gc_tuning import infrequent_gc
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.frontend.arity import most_outputs
 from unflow.compiler.pipeline import NAMES, ModelEvaluator
 from unflow.compiler.plan import COMPILER, RECURRING_SHAPES, REWRITES, Options, backends_for
@@ -92,6 +93,7 @@ class LoadedGraph:
             self.evaluator.library.custom_ops = ops_of(ops)
         disabled = known_switches(os.environ.get("UNFLOW_DISABLE", "").replace(",", " ").split())
         options = options._replace(disabled=options.disabled | disabled)
+        devices.require(options.device)
         self.compilation = compilation = Compilation(self.evaluator.store, options)
         self.evaluator.options = lambda: compilation.options
         self.signature_defs = dict(files.meta_graph.signature_def)

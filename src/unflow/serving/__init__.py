@@ -16,6 +16,7 @@ Each part imports only those below it. `unflow.wire` decodes and encodes what th
     servable            one loaded version, with its `packed_signature` for requests with many strings
     shared_inputs       the inputs that a request may send once for all its rows
     settings            what the server was told, by its flags and its `config_files`
+    device              takes a GPU, and sets batching up for it
     buckets             reads from S3, Google Cloud Storage and OSS
     ignored             says once that a flag, a field or a variable has no effect
     ports, process, logs, metrics

@@ -59,7 +59,7 @@ class Batcher:
     def __init__(self, servable: Servable, config: Batching, lane: Lane) -> None:
         self._servable, self._config, self._lane = servable, config, lane
         self._loop = asyncio.get_running_loop()
-        self._free_threads = config.threads or servable.settings.cores
+        self._free_threads = config.threads or servable.settings.device_runs or servable.settings.cores
         self._waiting: list[_Batch] = []
         self._open: dict[Hashable, _Batch] = {}
         self.requests = 0

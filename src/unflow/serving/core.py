@@ -84,7 +84,9 @@ class Core:
         if lane is None:
             # Any free core may be used, since one gRPC channel brings all its requests to one worker.
             threads = self.settings.request_threads or 4 * self.settings.cores
-            lane = self._lanes[servable.name] = Lane(available_cpus(), threads, self.settings.max_queue)
+            # A thread that waits for a device leaves its core to one that decodes.
+            cores = available_cpus() + self.settings.device_runs
+            lane = self._lanes[servable.name] = Lane(cores, threads, self.settings.max_queue)
         batcher = servable.batching and self._batchers.get(servable)
         lane.check_room(batcher.requests if batcher else 0)
         return lane

@@ -19,6 +19,7 @@ from unflow.serving.logs import log
 M = TypeVar("M", bound=Message)
 
 VARIABLES = {
+    "UNFLOW_DEVICE",
     "UNFLOW_DISABLE",
     "UNFLOW_HOST",
     "UNFLOW_INHERITED_DATA_LIMIT",
@@ -28,6 +29,7 @@ VARIABLES = {
     "UNFLOW_PAGE_OUT",
     "UNFLOW_TOKEN",
     "UNFLOW_WORKERS",
+    "UNFLOW_XLA_CACHE",
 }
 """unflow's own variables. A test checks that the source names no others."""
 # The variables of TensorFlow, its thread pools and its file systems.

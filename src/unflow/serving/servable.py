@@ -31,6 +31,7 @@ Predict: TypeAlias = Callable[[Mapping[str, Array], str, Sequence[str] | None], 
 _REHEARSAL_SECONDS = 0.2
 _MAX_REHEARSAL_VALUES = 1 << 24
 _MAX_SAMPLE_VALUES = 200
+_MOST_PREPARED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,8 @@ class Servable:
         for name in shared_inputs.asked_for(self.settings, self.name):
             if reason := unshareable(name, self.signatures):
                 ignored.say(f"--shared-input for model {self.name!r}", reason)
+        if self.batching:
+            self.model.loaded.evaluator.shared.most_rows = min(self.batching.max_rows, _MOST_PREPARED_ROWS)
         failures = {}
         for name in self.signatures:
             try:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from urllib.parse import quote
 
 from unflow._process.terminal import shown
-from unflow.serving import ignored, logs, metrics, process
+from unflow.serving import device, ignored, logs, metrics, process
 from unflow.serving.logs import log
 from unflow.serving.metrics import Snapshot
 from unflow.serving.ports import Ports, address, reserve
@@ -40,6 +40,7 @@ def _on_signals(handler: Any) -> None:
 
 def serve(settings: Settings) -> NoReturn:
     """Take over this process until SIGTERM or SIGINT. Raises an Error if the server cannot start."""
+    settings = device.take(settings)
     _on_signals(_stop)
     scratch = Scratch()
     if not settings.workers and placement.most_workers(settings) == 1:

@@ -120,6 +120,9 @@ class Settings:
     reply_with_tensor_content: bool = False
     check_method_names: bool = False
 
+    device: str = "cpu"
+    device_memory_share: float = 0
+    """The most of a GPU's memory that the server takes. 0 leaves that to the environment."""
     workers: int = 1
     """With 0 the supervisor chooses, and gives each process settings with the number."""
     op_threads: int | None = None
@@ -148,6 +151,11 @@ class Settings:
         except ValueError:
             return self.host.lower() == "localhost"
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    @property
+    def device_runs(self) -> int:
+        """How many batches are on their way at once: one runs on the device while the next is sent."""
+        return 0 if self.device == "cpu" else 2
 
     @property
     def cores(self) -> int:

@@ -74,7 +74,7 @@ def export_onnx(
     """
     path, shapes = Path(path), shapes or {}
     check_free(path, overwrite)
-    model = model if isinstance(model, Model) else load(model)
+    model = model if isinstance(model, Model) else load(model, device="cpu")
     entry, input_names, output_names, defaults = _interface(model, signature, _listed(outputs or ()))
     starts = {_port(name): name for name in _listed(start)}
     inputs = [*input_names, *starts.values()]

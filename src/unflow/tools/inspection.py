@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from unflow import proto
 from unflow._process.terminal import counted, in_bytes, shown, table
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.plan import Options
 from unflow.compiler.plan.printing import format_block
 from unflow.errors import Error, FileError
@@ -143,6 +144,7 @@ def inspect(
     functions: bool = False,
     control_flow: bool = False,
     plan: bool = False,
+    device: str | None = None,
 ) -> Inspection:
     """Describe every meta graph, or the one with these tags. `plan` loads the weights and compiles."""
     opened = open_meta_graphs(path, tags)
@@ -151,17 +153,23 @@ def inspect(
     return Inspection(
         str(first.origin),
         first.kind,
-        [_describe(files, functions, control_flow, plan) for files in opened],
+        [_describe(files, functions, control_flow, plan, device) for files in opened],
         [entry for entry in stored if entry.name != checkpoints.OBJECT_GRAPH],
     )
 
 
-def _describe(files: ModelFiles, functions: bool, control_flow: bool, plan: bool) -> MetaGraphReport:
+def _describe(
+    files: ModelFiles, functions: bool, control_flow: bool, plan: bool, device: str | None
+) -> MetaGraphReport:
     meta_graph, graph_def = files.meta_graph, files.meta_graph.graph_def
     graph = Graph(graph_def.node)
     judge = Judge(files, graph)
     # A Keras file does not state the types of its outputs, which loading adds to its signature.
-    loaded = Model(files, Options()) if plan or files.kind == "keras" else None
+    loaded = (
+        Model(files, Options(device=devices.chosen(device) if plan else devices.CPU))
+        if plan or files.kind == "keras"
+        else None
+    )
     model = loaded if plan else None
     saved = SavedFunctions(meta_graph, _objects_of(files), graph, Library(graph_def))
     signatures = list(read_signatures(meta_graph, graph).values())

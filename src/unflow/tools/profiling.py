@@ -145,6 +145,7 @@ def profile(
     outputs: Sequence[str] = (),
     batch: int | None = None,
     threads: int | None = None,
+    device: str | None = None,
     runs: int | None = None,
     precision: str | None = None,
     calibration: Requests | None = None,
@@ -163,7 +164,7 @@ def profile(
         raise InputError("the input holds no request")
     files = open_model(path, tags)
     goal = goal_of(files, precision, CalibrationSet(calibration, signature, outputs), inputs, tolerance)
-    caller = Caller(files, threads, signature, outputs, goal)
+    caller = Caller(files, threads, signature, outputs, goal, device)
     call = caller.made_up(caller.candidates[0], batch or 1) if request is None else caller.fit(request)
     try:
         call.run()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unflow._process.cpus import available_cpus
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.plan import Options
 from unflow.deadlines import deadline
 from unflow.dtypes import Array
@@ -75,8 +76,10 @@ class Caller(Fitter):
         signature: str | None,
         outputs: Sequence[str],
         goal: Goal | None = None,
+        device: str | None = None,
     ) -> None:
-        self.files, self.options = files, Options(threads=threads or available_cpus())
+        self.files = files
+        self.options = Options(threads=threads or available_cpus(), device=devices.chosen(device))
         self.model = Model(files, self.options, goal=goal)
         super().__init__(self.model.loaded, signature, outputs)
 

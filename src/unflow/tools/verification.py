@@ -155,6 +155,7 @@ def verify(
     outputs: Sequence[str] = (),
     batch: int | None = None,
     threads: int | None = None,
+    device: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     limit: int | None = None,
@@ -197,10 +198,10 @@ def verify(
     goal = goal_of(files, precision, CalibrationSet(calibration, signature, outputs), requests, tolerance)
     if goal:
         with warnings.catch_warnings(action="ignore", category=PrecisionWarning):  # The report has them.
-            narrow = Caller(files, threads, signature, outputs, goal)
-        exact = Caller(files, threads, signature, outputs)
+            narrow = Caller(files, threads, signature, outputs, goal, device)
+        exact = Caller(files, threads, signature, outputs, device=device)
         return _weigh(narrow, exact, goal, requests, limit, top_k)
-    caller = Caller(files, threads, signature, outputs)
+    caller = Caller(files, threads, signature, outputs, device=device)
     # A live service is sent no signature that was not asked for: one may train the model, or reset it.
     names = [""] if url else caller.candidates
     notes: list[str] = []

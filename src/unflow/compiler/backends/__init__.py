@@ -1,1 +1,1 @@
-"""What can run a program's operations: NumPy, ONNX Runtime and LLVM."""
+"""What can run a program's operations: NumPy, ONNX Runtime, LLVM and XLA."""

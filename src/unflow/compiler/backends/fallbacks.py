@@ -20,6 +20,8 @@ class Reason(enum.StrEnum):
     """A rare case, or a size, that the back end states it does not handle."""
     UNKNOWN_UNTIL_RUN = "unknown_until_run"
     """An op needs to know something that only a run can tell."""
+    COMPILING = "compiling"
+    """A served call did not wait for a device's program for its shapes."""
     NOT_COMPILED = "not_compiled"
     UNEXPLAINED = "unexplained"
 

@@ -23,7 +23,7 @@ Executable: TypeAlias = Callable[..., Any]
 It raises nothing, and where it gives no answer it has changed nothing. It returns None where a check is false
 or a kernel fails, and NumPy then gives the error. It returns NotImplemented for a call that is beyond its
 stated limits, and the region's next back end then takes the call. Only one with loops raises, as for a
-deadline or an interrupt.
+deadline or an interrupt, and one whose device fails.
 """
 
 
@@ -131,6 +131,10 @@ class Backend(abc.ABC):
     """Whether it guards itself against changes to a region's borrowed inputs. Otherwise it gets copies."""
     copies_weights: ClassVar[bool] = False
     """Whether each region that it compiles holds its own copy of its weights."""
+    is_device: ClassVar[bool] = False
+    """Whether the user has chosen it. No back end goes before it, and threads do not cut its regions up."""
+    replaces: ClassVar[Mapping[Any, Any]] = {}
+    """General rules and passes that do not suit it, each with the one to use instead, or None."""
     rules: ClassVar[Sequence[Rule]] = ()
     passes: ClassVar[Sequence[Pass]] = ()
     """Rewrites that make a program suit it. They apply wherever it is in use.
@@ -148,6 +152,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, region: Region, context: Context) -> Executable: ...
+
+    def prepare(self, executable: Executable) -> None:  # noqa: B027
+        """Do now what one of its executables would otherwise do in its first calls."""
 
     def narrows(self, apply: Apply, precision: str) -> bool:
         """Whether it has kernels for this operation in a narrower type. See `precision`."""

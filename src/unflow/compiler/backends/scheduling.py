@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from unflow import prims as p
-from unflow.ir.values import Apply, Effect, is_typed
+from unflow.ir.values import Apply, Block, Effect, is_typed
 
 
 def _writes(apply: Apply) -> bool:
@@ -48,3 +48,28 @@ def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, 
         elif apply.effect is Effect.CHECK:
             last_check = max(last_check, stage)
     return [(stage % 2 == 1, group) for stage, group in sorted(groups.items())]
+
+
+def leave_preparation(
+    applies: list[Apply], block: Block, chosen: set[Apply], is_heavy: Callable[[Apply], bool]
+) -> None:
+    """Leave to NumPy the light work that a host step or a check waits for.
+
+    It would cost a region of its own.
+    """
+    sources = {apply: [x.producer for x in apply.inputs() if x.producer] for apply in applies}
+    after_heavy: set[Apply] = set()
+    for apply in applies:
+        if apply in chosen and (is_heavy(apply) or not after_heavy.isdisjoint(sources[apply])):
+            after_heavy.add(apply)
+    wanted_on_host: set[Apply] = set()
+    in_loop = block.parent is not None
+    for apply in reversed(applies):
+        # A counter or a size is worked out quicker here than it is handed over.
+        is_small = apply.primitive in (p.check, p.size_check) or (
+            in_loop and all(output.type.shape == () for output in apply.outputs)
+        )
+        if apply not in after_heavy and (apply in wanted_on_host or is_small):
+            chosen.discard(apply)
+        if apply not in chosen:
+            wanted_on_host.update(sources[apply])

@@ -15,6 +15,7 @@ from unflow.ir.values import Block
 
 _SMALLEST_SHARED = 256
 _SAMPLES = 64
+USUAL_MOST_ROWS = 64
 
 
 class Shared:
@@ -22,6 +23,10 @@ class Shared:
 
     def __init__(self) -> None:
         self.fallbacks = Fallbacks()
+        self.is_serving = False
+        """Whether calls must not wait while a device's programs are compiled."""
+        self.most_rows = USUAL_MOST_ROWS
+        """The largest batch for which those are compiled ahead of time."""
         self.sessions: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._derived: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
         self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()

@@ -20,6 +20,7 @@ from unflow.compiler.backends.narrow_tables import with_narrow_tables
 from unflow.compiler.backends.onnx.backend import OnnxRuntime
 from unflow.compiler.backends.precision import Narrowing
 from unflow.compiler.backends.sharing import Shared
+from unflow.compiler.backends.xla import devices
 from unflow.compiler.frontend.deferred_ops import deferred
 from unflow.compiler.plan.borrowing import steering_inputs
 from unflow.compiler.plan.call_sites import CallSites, Probe
@@ -54,6 +55,12 @@ class Options(NamedTuple):
     is_complete: bool = False
     """Whether the plan is prepared before its first call, so that the time to a first answer is no object."""
     narrowing: Narrowing | None = None
+    device: str = devices.CPU
+
+    @property
+    def accelerator(self) -> devices.Device | None:
+        """The device that takes the dense work, unless the CPU's own back ends do."""
+        return None if "xla" in self.disabled else devices.parse(self.device)
 
     @property
     def is_rewriting(self) -> bool:
@@ -63,6 +70,12 @@ class Options(NamedTuple):
 def backends_for(options: Options) -> list[Backend]:
     """The back ends, in the order in which they take operations. NumPy runs the rest."""
     backends: list[Backend] = [OnnxRuntime(everywhere=options.lower_all)]
+    if device := options.accelerator:
+        from unflow.compiler.backends.xla.backend import Xla
+
+        on_cpu = PythonLoops(functools.partial(_plan_on_cpu, options))
+        backends = [Xla(device, on_cpu, everywhere=options.lower_all, strict=options.strict)]
+        options = options._replace(disabled=options.disabled | {TiledCode.name})
     if options.machine_code is not False:
         backends.append(TiledCode(everywhere=options.lower_all))
         shared = PythonLoops(functools.partial(_plan_with_python_loops, options)), options.drives_outer_loops
@@ -82,7 +95,9 @@ class Plan:
     ) -> None:
         self.exact_block, shared = block, shared or Shared()
         """The program as it was given. In `block`, look-ups may read narrow copies of their tables."""
-        self.block = block = with_narrow_tables(block, options.narrowing, shared)
+        self.block = block = with_narrow_tables(
+            block, None if options.accelerator else options.narrowing, shared
+        )
         self.context = Context(block, options.threads, shared)
         self.context.shared.share_constants(block)
         self.steps = place(block, backends_for(options), options.narrowing)
@@ -145,6 +160,13 @@ def _plan_with_python_loops(options: Options, block: Block, context: Context) ->
     if not context.is_stand_in:
         plan.prepare()
     return plan
+
+
+def _plan_on_cpu(options: Options, block: Block, context: Context) -> Plan:
+    """For the calls that a device passes on."""
+    return Plan(
+        block, options._replace(device=devices.CPU, narrowing=None, is_complete=False), context.shared
+    )
 
 
 def _may_use_blas(apply: Apply) -> bool:

@@ -46,6 +46,9 @@ class LazyExecutable:
                     self._executable = _declines
         return self._executable
 
+    def prepare(self) -> None:
+        self._backend.prepare(self.compile())
+
     def __call__(self, *inputs: Array) -> Any:
         return (self._executable or self.compile())(*inputs)
 
@@ -110,7 +113,7 @@ class CompiledRegion:
     def prepare(self) -> None:
         """Compile now all that calls are likely to need."""
         for executable in self._lazy:
-            executable.compile()
+            executable.prepare()
         self._compile_slowly()
 
     def _compile_slowly(self) -> None:

@@ -17,9 +17,18 @@ def place(block: Block, backends: Sequence[Backend], narrowing: Narrowing | None
     steps: Steps = {each: list(each.applies) for each in uses}
     for backend in backends:
         steps = backend.place(steps, uses)
+    if any(backend.is_device for backend in backends):
+        steps = {each: list(map(_device_first, listed)) for each, listed in steps.items()}
     if narrowing:
         return {each: [_narrowed(step, narrowing) for step in listed] for each, listed in steps.items()}
     return steps
+
+
+def _device_first(step: Step) -> Step:
+    if not isinstance(step, Region):
+        return step
+    first = next((at for at, backend in enumerate(step.backends) if backend.is_device), 0)
+    return dataclasses.replace(step, backends=step.backends[first:]) if first else step
 
 
 def _narrowed(step: Step, narrowing: Narrowing) -> Step:

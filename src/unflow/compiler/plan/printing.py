@@ -41,6 +41,8 @@ def _lines(
 def _place(region: Region) -> str:
     """The region's back ends, with what decides between them."""
     first, *others = region.backends
+    if first.is_device:
+        return first.name
     others = [] if region.narrow_layers else others  # It is compiled before its first call.
     backends = [*(others or [NumPy()]), first] if region.least_input else [first, *others]
     text = backends[0].name

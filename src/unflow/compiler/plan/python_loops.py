@@ -1,4 +1,4 @@
-"""What answers when a loop in machine code passes a call on."""
+"""What answers when a loop in machine code, or a device, passes a call on."""
 
 from __future__ import annotations
 

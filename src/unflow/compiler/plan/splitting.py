@@ -48,6 +48,7 @@ class Split(NamedTuple):
 def split_of(region: Region, threads: int) -> Split | None:
     # In a loop, each step would cut up the whole sequence.
     suits = region.is_heavy and not any(x.block.parent for x in region.outputs)
+    suits &= not any(backend.is_device for backend in region.backends)
     axes = row_axes(region) if suits and region.weight_count <= _MOST_WEIGHTS else None
     if axes is None:
         return None

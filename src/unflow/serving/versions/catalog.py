@@ -93,6 +93,7 @@ class Catalog:
         model = unflow.load(
             source.path,
             tags=settings.tags,
+            device=settings.device,
             precision=settings.precision,
             calibration=calibration_for(source, settings),
             tolerance=settings.tolerance,
@@ -118,6 +119,7 @@ class Catalog:
             servable.rehearse()
         checker.takes_samples = True
         warm_up(servable)
+        servable.model.loaded.evaluator.shared.is_serving = True
         self.servables[servable.source], self._checkers[servable.source] = servable, checker
         checker.start()
 

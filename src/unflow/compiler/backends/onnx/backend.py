@@ -20,7 +20,7 @@ from unflow.compiler.backends.onnx.halves import widen_halves
 from unflow.compiler.backends.onnx.integers import multiply_integers_as_floats, round_without_casts
 from unflow.compiler.backends.onnx.rules import RULES
 from unflow.compiler.backends.onnx.sessions import Session
-from unflow.compiler.backends.scheduling import alternate
+from unflow.compiler.backends.scheduling import alternate, leave_preparation
 from unflow.dtypes import Array, float16, int8, int16, uint16
 from unflow.ir.sizes import CannotStage, same
 from unflow.ir.values import Apply, Block, Effect, Tensor, type_of
@@ -50,7 +50,7 @@ class OnnxRuntime(Backend):
         chosen = set(filter(self.supports, applies))
         if not self.everywhere:
             _leave_narrow_ends(applies, chosen)
-            _leave_preparation(applies, uses.block, chosen)
+            leave_preparation(applies, uses.block, chosen, lambda apply: apply.primitive.heavy)
         steps: list[Step] = []
         for is_chosen, run in alternate(applies, chosen):
             saves_calls = self.cost.seconds(len(run)) < costs.NUMPY.seconds(len(run))
@@ -93,26 +93,3 @@ def _leave_narrow_ends(applies: list[Apply], chosen: set[Apply]) -> None:
     for apply in (chosen - (after & before)) if heavy else ():
         if any(type_of(x).dtype in _NARROW for x in (*apply.operands, *apply.outputs)):
             chosen.discard(apply)
-
-
-def _leave_preparation(applies: list[Apply], block: Block, chosen: set[Apply]) -> None:
-    """Leave to NumPy the light work that a host step or a check waits for.
-
-    It would cost a region of its own.
-    """
-    sources = {apply: [x.producer for x in apply.inputs() if x.producer] for apply in applies}
-    after_heavy: set[Apply] = set()
-    for apply in applies:
-        if apply in chosen and (apply.primitive.heavy or not after_heavy.isdisjoint(sources[apply])):
-            after_heavy.add(apply)
-    wanted_on_host: set[Apply] = set()
-    in_loop = block.parent is not None
-    for apply in reversed(applies):
-        # A counter or a size is worked out quicker here than it is handed over.
-        is_small = apply.primitive in (p.check, p.size_check) or (
-            in_loop and all(output.type.shape == () for output in apply.outputs)
-        )
-        if apply not in after_heavy and (apply in wanted_on_host or is_small):
-            chosen.discard(apply)
-        if apply not in chosen:
-            wanted_on_host.update(sources[apply])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 from unflow import prims as p
@@ -16,7 +16,7 @@ from unflow.compiler.optimize.retrace import Retracer
 from unflow.compiler.optimize.rules.embeddings import LookUp, is_table, rows_at
 from unflow.ir.sizes import same
 from unflow.ir.trace import Rewrites
-from unflow.ir.values import Apply, Block, Effect, Staged, Tensor, is_typed
+from unflow.ir.values import Apply, Block, Effect, Primitive, Staged, Tensor, is_typed
 from unflow.prims.bags import EmbeddingTable, bags
 from unflow.prims.hashes import hash_bucket
 from unflow.prims.tables.lookups import look_up
@@ -32,10 +32,11 @@ def gathers_as_bags(block: Block, rewrites: Rewrites) -> Block:
     return _GathersAsBags(block, rewrites, gathers).result() if len(gathers) >= _FEWEST else block
 
 
-def fuse_horizontally(block: Block, rewrites: Rewrites) -> Block:
-    """`f(a), f(b), f(c) -> split(f(join(a, b, c)))`."""
+def fuse_horizontally(block: Block, rewrites: Rewrites, apart: Container[Primitive] = ()) -> Block:
+    """`f(a), f(b), f(c) -> split(f(join(a, b, c)))`, unless `f` is to stay `apart`."""
     dense = _downstream(block, lambda apply: apply.primitive.heavy or apply.primitive is bags)
-    mergers = {apply: merger for apply in block.applies if (merger := _merger(apply, apply in dense))}
+    free = (apply for apply in block.applies if apply.primitive not in apart)
+    mergers = {apply: merger for apply in free if (merger := _merger(apply, apply in dense))}
     counts = collections.Counter(apply.primitive for apply in mergers)
     stacks = any(apply.primitive is p.concat_p and len(apply.operands) >= _FEWEST for apply in block.applies)
     if bags in counts or stacks or max(counts.values(), default=0) >= _FEWEST:
