@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.client
+import itertools
 import json
 import os
 import re
@@ -38,10 +39,16 @@ def environment(**changes):
     return {name: str(value) for name, value in env.items() if value is not None}
 
 
+# Below the ports that the system gives out, and apart from those of pytest's other processes.
+_ports = itertools.count(10_000 + os.getpid() % 97 * 200)
+
+
 def free_port():
-    with socket.socket() as trial:
-        trial.bind(("127.0.0.1", 0))
-        return trial.getsockname()[1]
+    """A port that nothing else will take before a server has started."""
+    while True:
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            trial.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 def until(condition):

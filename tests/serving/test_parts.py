@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import weakref
 
 import pytest
@@ -28,6 +29,13 @@ def test_only_the_latest_versions_keep_their_series(monkeypatch):
     assert list(metrics.load_latency.series) == [(f"/models/m/{version}",) for version in range(500, 1500)]
 
 
+def test_a_grpc_port_that_another_server_opened_meanwhile_is_not_shared_with_it():
+    reserved = ports.reserve(Settings(http_port=None, grpc_port=0))
+    other = socket.create_server(("127.0.0.1", reserved.grpc), reuse_port=True)
+    with other, pytest.raises(Error, match=f"cannot listen on 127.0.0.1:{reserved.grpc}"):
+        reserved.hand_over_grpc()
+
+
 def test_the_second_of_two_servers_that_start_together_is_told_that_the_port_is_taken():
     settings = Settings(http_port=harness.free_port())
     with pytest.raises(Error, match="cannot listen"), contextlib.ExitStack() as stack:
@@ -37,7 +45,7 @@ def test_the_second_of_two_servers_that_start_together_is_told_that_the_port_is_
 
 def test_what_a_failed_load_had_read_is_freed(tmp_path):
     class Host:
-        def load(self, source):
+        def load(self, source, private_copy=None):
             weights = Host()
             self.weights = weakref.ref(weights)
             raise Error("damaged")

@@ -16,16 +16,25 @@ class Ports:
     """A bound socket, which refuses connections until `listen` is called."""
     grpc: int | None
     grpc_socket: str | None
+    grpc_holder: socket.socket | None = None
+    """A socket that keeps gRPC's port while the models load, since gRPC must bind it itself."""
+
+    def hand_over_grpc(self) -> None:
+        """Free gRPC's port, just before it is opened. Raises an error if another server listens there by now.
+
+        Workers share their port, and would share it with that server too.
+        """
+        if holder := self.grpc_holder:
+            host, port, *_ = holder.getsockname()
+            holder.close()
+            _bind(host, port).close()
 
 
 def reserve(settings: Settings) -> Ports:
     """Bind the ports, so that a taken one is an error at once. None opens until there is a model to serve."""
     http = None if settings.http_port is None else _bind(settings.host, settings.http_port)
-    grpc = None
-    if settings.grpc_port is not None:
-        with _bind(settings.host, settings.grpc_port) as trial:
-            grpc = trial.getsockname()[1]
-    return Ports(http, grpc, settings.grpc_socket)
+    holder = None if settings.grpc_port is None else _bind(settings.host, settings.grpc_port)
+    return Ports(http, holder and holder.getsockname()[1], settings.grpc_socket, holder)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -74,6 +74,7 @@ def _serve_alone(settings: Settings, ports: Ports, scratch: Scratch) -> None:
     catalog = Catalog(settings)
     lifecycle = Lifecycle(settings, catalog, scratch)
     banner = _start(settings, lifecycle, catalog, ports)
+    ports.hand_over_grpc()
     front_ends.run(catalog, LocalControl(lifecycle), ports, lambda _: print(banner, flush=True))
 
 
@@ -86,6 +87,7 @@ def _supervise(settings: Settings, ports: Ports, scratch: Scratch) -> None:
         if settings.workers:
             supervisor.start(settings.workers)
         banner = _start(settings, lifecycle, supervisor, ports)
+        ports.hand_over_grpc()
         if not supervisor.open_ports():
             front_ends.run(supervisor.own, supervisor, ports, lambda _: print(banner, flush=True))
             return
