@@ -118,6 +118,14 @@ def test_a_request_is_padded_to_its_own_longest_row():
     assert outcomes == [{"y": [[b"e"]]}, {"y": [[b"a", b"b"], [b"d", b"-"]]}]
 
 
+def test_requests_whose_data_never_lets_them_be_joined_are_seldom_tried(monkeypatch):
+    requests = [{"lines": np.array([line], object)} for line in (b"e", b"a,b") * 200]
+    tries, run = [], Joiner.run
+    monkeypatch.setattr(Joiner, "run", lambda self, jobs: tries.append(len(jobs)) or run(self, jobs))
+    outcomes, rows = waiting_together(loaded(models.toolbox), "width", requests)
+    assert (outcomes, rows) == ([{"y": [[b"e"]]}, {"y": [[b"a", b"b"]]}] * 200, 0) and len(tries) < 12
+
+
 def test_a_large_request_runs_alone():
     outcomes, rows = waiting_together(loaded(models.toolbox), "by_rows", ids([0], [2], [1] * 600))
     assert (outcomes, rows) == ([{"y": [10]}, {"y": [12]}, {"y": [11] * 600}], 2)

@@ -30,7 +30,7 @@ MOST_ROWS = 1024
 MOST_SECONDS = 0.005
 """Joined calls are kept about this short, since the first request of one waits for the last."""
 _WAITS_BEFORE_COMPILING = 32
-_MOST_FORMS = 16
+_MOST_FORMS, _LONGEST_PAUSE = 16, 256
 _ATTEMPTS, _COMPILING_SECONDS = 3, 120
 
 
@@ -66,12 +66,17 @@ class Joiner:
     def __init__(self) -> None:
         self.most_requests = 2
         """How many to join next time. It doubles while full calls are quick, and halves after a slow one."""
+        self._pause = self._next_pause = 0
+        """How many requests are to run alone. It doubles while joined calls fail, as those are wasted."""
         self._waits: Counter[Hashable] = Counter()
         self._ready: set[Hashable] = set()
 
     def kind(self, job: Inference[Any]) -> Hashable | None:
         """Decode a request. Returns what those that it can join have in common, or None if it runs alone."""
         call = job.decoded()
+        if self._pause > 0:
+            self._pause -= 1
+            return None
         inputs: Any = call.inputs
         shapes: Hashable
         if type(inputs) is ScannedRequest:
@@ -132,8 +137,9 @@ class Joiner:
             if isinstance(error, RowsInterfere) and error.groups is None:
                 self._ready.discard(_form(calls[0]))
             self.most_requests = max(2, len(jobs) // 2)
+            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 2, _LONGEST_PAUSE)
             return None
-        seconds = monotonic() - started
+        seconds, self._next_pause = monotonic() - started, 0
         if seconds > MOST_SECONDS:
             self.most_requests = max(2, len(jobs) // 2)
         elif seconds < MOST_SECONDS / 2:
