@@ -172,6 +172,10 @@ def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(roomy):
         assert "separate values" in roomy.grpc(method, spec + data)[1]
 
 
+def test_a_large_message_of_a_type_that_nests_none_is_counted_too(roomy):
+    assert "separate values" in roomy.grpc("ModelReady", field(1, b"") * TOO_MANY)[1]
+
+
 def test_a_large_tensor_whose_bytes_look_like_fields_is_one_value(roomy):
     content = field(1, b"") * TOO_MANY
     tensor = proto.TensorProto(

@@ -50,8 +50,8 @@ def _nesting(root: Any) -> Array:
                 if field.message_type not in kinds:
                     kinds.append(field.message_type)
                 links.append((row, field.number, kinds.index(field.message_type)))
-    rows, numbers, targets = np.array(links).T
-    table = np.full((len(kinds), numbers.max() + 1), _OPAQUE, np.int64)
+    rows, numbers, targets = np.array(links, np.int64).reshape(-1, 3).T
+    table = np.full((len(kinds), numbers.max(initial=0) + 1), _OPAQUE, np.int64)
     table[rows, numbers] = targets
     return table
 

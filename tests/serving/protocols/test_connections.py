@@ -184,6 +184,16 @@ class TestPipelining:
     def test_the_refusal_of_one_request_follows_the_replies_to_earlier_ones(self, wire, faulty):
         assert wire.send(GET % b"a" + post(b"b") + faulty) == [b"/a", b"b", 400] and wire.is_closed
 
+    def test_a_half_close_that_waited_behind_a_slow_request_loses_no_reply(self, wire, monkeypatch):
+        monkeypatch.setattr(connections, "_PROMPT_END_SECONDS", 1000)
+        monkeypatch.setattr(connections, "_HALF_CLOSED_SECONDS", 1000)
+        wire.send(GET % b"held" + GET % b"b")
+        wire.connection.received_at -= 2000
+        wire.connection.pause_writing()
+        assert wire.do(wire.gate.set) == [b"/held"] and not wire.is_paused
+        wire.do(wire.connection.eof_received)
+        assert wire.do(wire.connection.resume_writing) == [b"/held", b"/b"] and wire.is_closed
+
     def test_there_is_a_limit(self, wire):
         assert wire.send(GET % b"a" * 1000) == [b"/a"] * 256 + [429] and wire.is_closed
 
@@ -219,6 +229,9 @@ class TestContinue:
         assert wire.send(GET % b"held" + post(b"a", self.EXPECT)[:-1]) == []
         assert wire.do(wire.gate.set) == [b"/held", 100]
         assert wire.send(b"a") == [b"/held", 100, b"a"] and not wire.is_closed
+
+    def test_spaces_after_a_headers_value_are_no_part_of_it(self, wire):
+        assert wire.send(post(b"a", self.EXPECT + b" \t")[:-1]) == [100]
 
     def test_a_reply_without_asking_ends_the_connection(self, wire):
         assert wire.send(post(b"a", self.EXPECT, path=b"early")[:-1]) == [b"/early"] and wire.is_closed

@@ -115,7 +115,7 @@ class _Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._arriving is None:  # Otherwise it is a trailer.
-            self._headers.append((name := name.lower(), value))
+            self._headers.append((name := name.lower(), value := value.rstrip()))
             if name == b"expect":
                 self._expects = value.lower() == b"100-continue"
 
@@ -212,7 +212,8 @@ class _Connection(asyncio.Protocol):
             and len(self._unanswered) <= 1
             and not (self._refusal or self.transport.is_closing())
         ):
-            self._is_read_paused = False
+            # A half-close that comes now may have been sent right after the request.
+            self._is_read_paused, self.received_at = False, self._loop.time()
             self.transport.resume_reading()
 
     def pause_writing(self) -> None:
