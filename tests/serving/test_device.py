@@ -30,6 +30,7 @@ def test_one_process_serves_requests_from_programs_that_were_ready():
     [
         (["--device", "xla:cpu", "--workers", "2"], "one process owns"),
         (["--device", "gpu"], "is not a device"),
+        (["--device", "xla:cpu", "--precision", "int8"], "no products in int8"),
     ],
 )
 def test_a_server_that_cannot_have_its_device_does_not_start(flags, message):

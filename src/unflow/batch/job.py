@@ -92,7 +92,8 @@ def run(
     model = load(
         settings.model,
         settings.tags,
-        device=devices.CPU if ray else device,  # On a cluster, only the actors need a GPU.
+        # On a cluster only the actors need a GPU, unless its products are to be calibrated.
+        device=devices.CPU if ray and not settings.precision else device,
         precision=settings.precision,
         calibration=requests,
         tolerance=settings.tolerance,

@@ -103,6 +103,7 @@ class Model:
         ops: Sequence[Any] = (),
         goal: Goal | None = None,
     ) -> None:
+        devices.require_precision(options.device, goal and goal.precision)
         self.loaded = loaded = LoadedGraph(files, options, allocate, shared, ops, pages=goal is not None)
         self.path, self.signatures, self.compilation = loaded.path, loaded.signatures, loaded.compilation
         self.signature_defs = loaded.signature_defs

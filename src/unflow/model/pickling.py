@@ -152,6 +152,8 @@ def _keep_precision(
 ) -> None:
     model.calibration = calibration
     model.compilation.narrow(narrowing, measured)
+    if model.compilation.options.accelerator:  # XLA rounds alike on any processor.
+        return
     if calibration.instruction and calibration.instruction != instruction_for(calibration.precision):
         warn_caller(
             f"{model.path} was calibrated on a processor that multiplies {calibration.precision} in another"

@@ -19,6 +19,7 @@ def take(settings: Settings) -> Settings:
             f"one process owns the device {device.name!r}, so there cannot be {settings.workers} workers. "
             "For several GPUs, start a server for each"
         )
+    devices.require_precision(device.name, settings.precision)
     if settings.device_memory_share:
         devices.limit_memory(settings.device_memory_share)
     device.open()

@@ -95,8 +95,8 @@ class Plan:
     ) -> None:
         self.exact_block, shared = block, shared or Shared()
         """The program as it was given. In `block`, look-ups may read narrow copies of their tables."""
-        self.block = block = with_narrow_tables(
-            block, None if options.accelerator else options.narrowing, shared
+        self.block = block = (
+            block if options.accelerator else with_narrow_tables(block, options.narrowing, shared)
         )
         self.context = Context(block, options.threads, shared)
         self.context.shared.share_constants(block)

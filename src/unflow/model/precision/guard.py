@@ -79,6 +79,8 @@ class _Guard:
     def __init__(self, loaded: LoadedGraph, goal: Goal) -> None:
         self._loaded, self._goal, self._precision = loaded, goal, goal.precision
         self._survey, self._notes = Survey(goal.precision), list[str]()
+        device = loaded.compilation.options.accelerator
+        self._instruction = device.name if device else instruction_for(goal.precision)
         self._copies: list[Array] = []
         """Narrow tables, which are held so that each is made once."""
 
@@ -212,7 +214,7 @@ class _Guard:
 
     def _warn_of_what_is_left(self, chosen: Sequence[Choice]) -> None:
         survey, precision = self._survey, self._precision
-        if survey.layers and not survey.have_kernels and not instruction_for(precision):
+        if survey.layers and not survey.have_kernels and not self._instruction:
             left = "only tables are narrow" if chosen else "the model stays exact"
             message = f"This processor has no instructions that multiply {precision}, so {left}."
         elif not chosen:
@@ -247,7 +249,7 @@ class _Guard:
             ],
             self._weight_bytes(narrowing),
             self._weight_bytes(Narrowing(self._precision, frozenset())),
-            instruction_for(self._precision) if narrowing.layers else "",
+            self._instruction if narrowing.layers else "",
             self._notes,
         )
 

@@ -73,7 +73,7 @@ class Survey:
         for apply in plan.block.walk():
             if apply.primitive.heavy:
                 _extend(self.layers, apply.node, (x for x in apply.operands[1:] if not is_staged(x)))
-        for node, shards in look_ups(plan.exact_block):
+        for node, shards in () if call.entry.options.accelerator else look_ups(plan.exact_block):
             _extend(self.tables, node, shards)
         placed = place(plan.block, backends_for(call.entry.options), Narrowing(self._precision))
         for region in (step for steps in placed.values() for step in steps if isinstance(step, Region)):

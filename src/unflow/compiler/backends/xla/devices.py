@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from unflow._process import extras, gate
-from unflow.errors import Error, InputError
+from unflow.errors import Error, InputError, UnsupportedError
 
 CPU = "cpu"
 _NAME = re.compile(r"(?:cuda(?::(?P<index>[0-9]{1,4}))?|(?P<host>xla:cpu))(?P<tf32>\+tf32)?")
@@ -94,6 +94,13 @@ def require(name: str) -> None:
     """Raise an error now if the device cannot be used."""
     if device := parse(name):
         device.open()
+
+
+def require_precision(name: str, precision: str | None) -> None:
+    if name != CPU and precision == "int8":
+        raise UnsupportedError(
+            f"the device {name!r} has no products in int8. Ask for 'bfloat16', or for the device 'cpu'"
+        )
 
 
 def limit_memory(fraction: float) -> None:
