@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from narrow_models import error, ranked, ranker, tensorflows
 from serving import harness, models
 
 from unflow import example
@@ -23,6 +24,23 @@ def test_one_process_serves_requests_from_programs_that_were_ready():
             for got in pool.map(scores, range(8)):
                 np.testing.assert_allclose(got, models.example_answer(), rtol=1e-5)
         assert b'reason="compiling"' not in server.http("/monitoring/prometheus/metrics").data
+
+
+def test_by_default_one_process_joins_requests_in_bfloat16_too(tmp_path):
+    np.savez(seen := tmp_path / "seen.npz", **ranked())
+    flags = "--name=ranker", "--precision=bfloat16", "--calibration", seen
+    env = {"UNFLOW_DEVICE": "xla:cpu", "UNFLOW_WORKERS": None}
+    with harness.serve(ranker(), *flags, env=env) as server:
+
+        def scores(row):
+            return server.rest("ranker:predict", {"instances": [row.tolist()]})[1]["predictions"][0]
+
+        with ThreadPoolExecutor(8) as pool:
+            got = np.float32(list(pool.map(scores, ranked(1)["ids"])))
+        metrics = server.http("/monitoring/prometheus/metrics").data
+    assert 1e-3 < error(got, tensorflows(ranker(), ranked(1))) < 0.02
+    assert b"batching_session:input_batch_size_sum{} 64" in metrics
+    assert b'source="xla"' not in metrics
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,28 @@ def test_one_program_serves_the_batches_and_lengths_that_it_has_room_for(build, 
     assert graph.buckets == [(4, 8)]
 
 
+def test_taking_the_first_token_leaves_the_length_open():
+    graph = OnDevice(
+        lambda x, mask: attention(x, mask)[:, :, 0] @ floats(3, 2), [None, None, 6], [None, None]
+    )
+    for length in (5, 8):
+        graph.check(floats(3, length, 6), floats(3, length))
+    assert "slice" in graph.on_device
+    assert graph.buckets == [(4, 8)]
+
+
+def test_a_prefix_of_a_table_is_padded_beyond_the_tables_end():
+    def build(x):
+        positions = tf.constant(floats(6, 4))[: tf.shape(x)[1]]
+        return x @ floats(4, 4), positions, tf.reduce_mean(positions @ floats(4, 4), 0)
+
+    graph = OnDevice(build, [None, None, 4])
+    for length in (3, 4, 5, 6):
+        graph.check(floats(1, length, 4))
+    graph.check(floats(1, 7, 4), passed_on="beyond_limits")
+    assert graph.buckets == [(1, 4), (1, 8)]
+
+
 def test_an_axis_that_broadcasts_in_one_call_is_not_padded_there():
     graph = OnDevice(lambda x, y: tf.reduce_sum(x @ floats(2, 2) + y, 1), [None, None, 2], [None, None, 2])
     graph.check(floats(3, 5, 2), floats(3, 1, 2))
@@ -72,6 +94,10 @@ def test_an_axis_that_broadcasts_in_one_call_is_not_padded_there():
         lambda y: tf.concat([y, y], 0),
         lambda y: y[1:],
         lambda y: y[-1],
+        lambda y: y[:2],
+        lambda y: y[: tf.shape(y)[0] - 1],
+        lambda y: y[: 2 * tf.shape(y)[0]],
+        lambda y: tf.constant(floats(9, 4))[: -tf.shape(y)[0]] + y[0],
         lambda y: tf.reshape(tf.transpose(y), [-1]),
         lambda y: tf.reshape(y, [-1, 2]),
         lambda y: tf.reshape(y, [4, -1]),

@@ -66,6 +66,13 @@ class Lowering:
             ok = ok if along is None else self.masked(ok, along, True)
             self.state = self.state._replace(ok=self.state.ok & jnp.all(ok))
 
+    def decline_unless(self, ok: Value) -> None:
+        """Otherwise the CPU takes the call, as it does one that has run out of rounds."""
+        self.state = self.state._replace(rounds=jnp.where(jnp.all(ok), self.state.rounds, MOST_ROUNDS + 1))
+
+    def pads_result(self, axis: int) -> bool:
+        return self._padding.class_of(self.apply.outputs[0], axis) is not None
+
     def is_padded(self, position: int, axis: int) -> bool:
         found = self._padding.class_of(self.apply.operands[position], axis)
         return found is not None and self._sizes[found][0] > 1

@@ -25,7 +25,7 @@ from unflow.compiler.backends.xla.table import (
     static_operands,
 )
 from unflow.ir.sizes import Size, same
-from unflow.ir.values import Apply, Staged, Tensor
+from unflow.ir.values import Apply, Block, Staged, Tensor, is_typed
 from unflow.prims.shapes import Formula
 
 Tags: TypeAlias = tuple[int | None, ...]
@@ -71,10 +71,15 @@ def prove(region: Region, inputs: Sequence[Staged], statics: set[Staged]) -> Pad
     for position, x in enumerate(inputs):
         for at, size in enumerate(x.known or () if x in statics else x.shape):
             if isinstance(size, Size):
-                (symbols, factor), *others = size.terms.items()
-                name, factor = (repr(size), 1) if others or factor < 1 else (symbols, factor)
+                name, factor = _named(size)
                 candidates.setdefault(name, []).append(Source(position, at, x in statics, factor))
-    classes = sorted(candidates.values(), key=lambda sources: (min(s.at for s in sources), -len(sources)))
+    batches = _batch_names(inputs[0].block) if inputs else set()
+
+    def rank(name: Hashable) -> tuple[bool, int, int]:
+        _, axis = min((source.is_element, source.at) for source in candidates[name])
+        return name not in batches, axis, -len(candidates[name])
+
+    classes = [candidates[name] for name in sorted(candidates, key=rank)]
     while classes:
         proof = _Proof(inputs, classes, statics)
         try:
@@ -84,6 +89,20 @@ def prove(region: Region, inputs: Sequence[Staged], statics: set[Staged]) -> Pad
             roots = set(map(proof.root, pinned.tags))
             classes = [each for tag, each in enumerate(classes) if proof.root(tag) not in roots]
     return Padding()
+
+
+def _named(size: Size) -> tuple[Hashable, int]:
+    """What the size has in common with its multiples, and its own factor."""
+    (symbols, factor), *others = size.terms.items()
+    return (repr(size), 1) if others or factor < 1 else (symbols, factor)
+
+
+def _batch_names(block: Block) -> set[Hashable]:
+    """Those of the first axes of the program's inputs. A region may get them on any axis."""
+    while block.parent:
+        block = block.parent
+    firsts = (size for x in block.params if is_typed(x) for size in x.shape[:1])
+    return {_named(size)[0] for size in firsts if isinstance(size, Size)}
 
 
 class _Proof:

@@ -12,9 +12,9 @@ from jax import lax
 
 from unflow import prims as p
 from unflow.compiler.backends.xla.lowering import Lowering
-from unflow.compiler.backends.xla.table import RESULT, Groups, Value, rule
+from unflow.compiler.backends.xla.table import RESULT, Groups, Value, followed, rule
 from unflow.dtypes import Array, DType, int64
-from unflow.ir.sizes import Size, exact_quotient, same
+from unflow.ir.sizes import Size, exact_quotient, is_natural, same
 from unflow.ir.values import Apply, Tensor, is_staged
 from unflow.prims.layout import absolute_sizes
 from unflow.prims.shapes import Formula
@@ -127,8 +127,20 @@ def broadcast(g: Lowering, x: Value, shape: Array) -> Value:
     return jnp.broadcast_to(x, shape.tolist())
 
 
-@rule(p.slice_p, static=[1, 2], widens=False)
+def _sliced_axes(apply: Apply) -> Groups:
+    """The first position is never padding. A prefix of a table may be as long as a padded axis."""
+    [start], [stop], axis = *map(p.to_sizes, apply.operands[1:]), apply.params["axis"]
+    if same(start, 0) and same(stop, 1):
+        return [*followed(apply), [(0, axis)]]
+    is_prefix = same(start, 0) and apply.params["step"] == 1 and is_natural(stop)
+    return [*followed(apply), *[[(2, 0), (RESULT, axis)]] * is_prefix]
+
+
+@rule(p.slice_p, static=[1, 2], pads=_sliced_axes, widens=False)
 def slice_(g: Lowering, x: Value, start: Array, stop: Array, *, axis: int, step: int) -> Value:
+    if g.pads_result(axis) and (missing := stop.item() - x.shape[axis]) > 0:
+        g.decline_unless(g.value(2) <= x.shape[axis])
+        return jnp.pad(x, [(0, missing * (each == axis)) for each in range(x.ndim)])
     kept = range(x.shape[axis])[start.item() : stop.item() : step]
     return lax.slice_in_dim(x, kept.start, max(kept.start, kept.stop), min(step, x.shape[axis]), axis)
 
