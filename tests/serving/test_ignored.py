@@ -132,7 +132,7 @@ def test_each_flag_changes_a_setting_or_is_refused_or_reported(said, monkeypatch
     assert not [text for text in plain[1] if "--" in text]
     for action in parser._actions[1:]:
         for flag in action.option_strings[:1]:
-            values = ["7", "false" if action.default else "true", "m=m", *(action.choices or ())]
+            values = ["7", "false" if action.default else "true", "m=m", "0.5", *(action.choices or ())]
             for argument in [flag] if action.nargs == 0 else [f"{flag}={value}" for value in values]:
                 try:
                     assert outcome(said, start, argument) != plain, argument
