@@ -196,7 +196,13 @@ class Code(Statements):
             self._emit(f"store {x}, {self._pointer(function.captures, BYTE, place)}, align 1", VOID)
             loads.append(f"{x.name}.p = getelementptr i8, ptr %captures, i64 {place:d}")
             loads.append(f"{x.name} = load {x.type}, ptr {x.name}.p, align 1")
-        lines = [f"(ptr %captures, {', '.join(map(str, function.params))}) nounwind {{", *loads, body]
+        # A vector is spilled around a call. If it lies across two pages, the loop is six times as slow.
+        alignment = " alignstack(64)" * any(f" @{name}(" in body for name in self.subroutines)
+        lines = [
+            f"(ptr %captures, {', '.join(map(str, function.params))}) nounwind{alignment} {{",
+            *loads,
+            body,
+        ]
         lines += ["ret i64 0", "failed:", f"ret i64 {FAILED}", "declined:", f"ret i64 {DECLINED}", "}"]
         numbers: dict[str, int] = {}
 
