@@ -31,8 +31,16 @@ _EXP = (0.0013901311, 0.008363213, 0.041666854, 0.16666576, 0.5)
 """(exp(r) - 1 - r) / r^2, for |r| up to log(2) / 2."""
 _ROUGH_POWER = (0.05500893, 0.24221096, 0.69328293, 1.0)
 """2^r, for |r| up to 1 / 2."""
-_NORMAL_LOGIT = (-7.0303e-4, 0.0740113, 1.5950158)
-"""The logit of the normal distribution function, over x, in x^2. It is fitted for a rough GELU."""
+_GATE_REACH = 4.25
+_NORMAL_GATE = (
+    4.760699e-11, -4.69407e-9, 2.0488068e-7, -5.2666705e-6, 8.982097e-5, -0.0010879153, 0.009752143,
+    -0.06625405, 0.3988645,
+)  # fmt: skip
+_TANH_GATE = (
+    5.6395097e-11, -5.4754743e-9, 2.3423564e-7, -5.8699175e-6, 9.71242e-5, -0.0011396211, 0.009946324,
+    -0.06653254, 0.39884457,
+)  # fmt: skip
+"""(gelu(x) / x - 1 / 2) / x in x^2, for each form of GELU and |x| up to `_GATE_REACH`."""
 _LOG = (0.2958064, 0.39988762, 0.66666687, 2.0)
 """2 atanh(s) / s in s^2, for |s| up to 0.172."""
 _ERF_ABOVE = (1.986783e-6, 2.8456692e-4, 0.003883371, 0.053101826, 0.19354562, 1.1283791)
@@ -130,14 +138,15 @@ def exp_of_nonpositive(x: Value) -> Value:
 
 
 def rough_exp_of_nonpositive(x: Value) -> Value:
-    return _where(x < _LEAST_EXPONENT, 0.0, _rough_exp(x))
+    mantissa, power = _rough_exp_factors(x, 1)
+    return _where(x < _LEAST_EXPONENT, 0.0, mantissa * power)
 
 
-def _rough_exp(x: Value) -> Value:
-    """exp(x) to one part in 10,000, where that is a normal number. It is for operands of 8 or 16 bits."""
-    shifted = _fma(x, 1 / math.log(2), ROUNDER + 127)
-    fraction = _fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted)
-    return _polynomial(_ROUGH_POWER, fraction) * _from_bits(_bits(shifted) << 23)
+def _rough_exp_factors(x: Value, sign: int) -> tuple[Value, Value]:
+    """Their product is exp(sign * x) to one part in 10,000, where that is a normal number."""
+    shifted = _fma(x, sign / math.log(2), ROUNDER + 127)
+    fraction = _fma(x, sign / math.log(2), (ROUNDER + 127) - shifted)
+    return _polynomial(_ROUGH_POWER, fraction), _from_bits(_bits(shifted) << 23)
 
 
 @formula
@@ -178,7 +187,15 @@ def sigmoid(x: Value) -> Value:
 
 
 def rough_sigmoid(x: Value) -> Value:
-    return 1.0 / (_rough_exp(_clip(-x, _LEAST_EXPONENT, 89.0)) + 1.0)
+    return 1.0 / _rough_inverse_sigmoid(x)
+
+
+def rough_swish(x: Value) -> Value:
+    return x / _rough_inverse_sigmoid(x)
+
+
+def _rough_inverse_sigmoid(x: Value) -> Value:
+    return _fma(*_rough_exp_factors(_clip(x, -89.0, -_LEAST_EXPONENT), -1), 1.0)
 
 
 @formula
@@ -234,11 +251,17 @@ def gelu_by_tanh(x: Value) -> Value:
 
 
 def rough_gelu(x: Value) -> Value:
-    return x * rough_sigmoid(x * _polynomial(_NORMAL_LOGIT, _where(x * x > 49.0, 49.0, x * x)))
+    return _gated(x, _NORMAL_GATE)
 
 
 def rough_gelu_by_tanh(x: Value) -> Value:
-    return x * rough_sigmoid(x * _fma(x * x, GELU_CUBIC * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
+    return _gated(x, _TANH_GATE)
+
+
+def _gated(x: Value, gate: Sequence[float]) -> Value:
+    x = _where(x < -_GATE_REACH, -_GATE_REACH, x)
+    z = _where(x > _GATE_REACH, _GATE_REACH, x)
+    return x * _fma(z, _polynomial(gate, z * z), 0.5)
 
 
 def _arctangent(x: Value) -> Value:

@@ -82,10 +82,11 @@ def test_the_largest_operands_do_not_saturate(precision, sign):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_what_is_not_finite_gives_what_the_exact_layer_gives(precision, value):
-    x, w = floats(4, 35), floats(35, 32)
+@pytest.mark.parametrize("depth", [35, 93])
+def test_what_is_not_finite_gives_what_the_exact_layer_gives(precision, depth, value):
+    x, w = floats(4, depth), floats(depth, 32)
     plan = plan_for(lambda x: p.matmul(x, w), precision, x)
-    for column in (2, 34):
+    for column in (2, depth - 1):
         given = x.copy()
         given[1, column] = value
         with np.errstate(all="ignore"):

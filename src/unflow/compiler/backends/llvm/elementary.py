@@ -11,11 +11,15 @@ Formula = Callable[[Value], Value]
 
 
 def _subroutine(exact: Formula, rough: Formula | None = None) -> Callable[[Code, Value], Value]:
-    """Emits a formula as a call, so that it is compiled once however often it is used."""
+    """Emits a formula as a call, so that it is compiled once however often it is used.
+
+    A rough one is written in place: it is short, and a call would take as long again.
+    """
 
     def emit(code: Code, x: Value) -> Value:
-        formula = rough if rough and code.is_rough else exact
-        return code.through(f"unflow.{formula.__name__}", lambda _, x: formula(x), x)
+        if rough and code.is_rough:
+            return rough(x)
+        return code.through(f"unflow.{exact.__name__}", lambda _, x: exact(x), x)
 
     return emit
 
@@ -31,6 +35,10 @@ softplus = _subroutine(formulas.softplus)
 elu = _subroutine(formulas.elu)
 gelu = _subroutine(formulas.gelu, formulas.rough_gelu)
 gelu_by_tanh = _subroutine(formulas.gelu_by_tanh, formulas.rough_gelu_by_tanh)
+
+
+def swish(code: Code, x: Value) -> Value:
+    return formulas.rough_swish(x) if code.is_rough else x * sigmoid(code, x)
 
 
 def clipped(code: Code, x: Value, low: float, high: float) -> Value:

@@ -134,7 +134,7 @@ _ON_VECTORS: dict[Any, Callable[..., Value]] = {
     p.tanh: elementary.tanh,
     p.sigmoid: elementary.sigmoid,
     p.elu: elementary.elu,
-    fused.swish: lambda m, x: x * elementary.sigmoid(m, x),
+    fused.swish: elementary.swish,
     fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
 _ON_DOUBLES: dict[Any, Callable[..., Value]] = {

@@ -31,8 +31,8 @@ _TAKE_SLABS = p.regroup_p, p.affine, p.matmul, p.conv
 
 
 class _Group:
-    def __init__(self, tiles: Tiles, shape: Index, position: int, is_narrow: bool = False) -> None:
-        self.tiles, self.shape, self.position, self.is_narrow = tiles, tuple(shape), position, is_narrow
+    def __init__(self, tiles: Tiles, shape: Index, position: int, is_rough: bool = False) -> None:
+        self.tiles, self.shape, self.position, self.is_rough = tiles, tuple(shape), position, is_rough
         self.formulas: dict[Staged, LazyTensor] = {}
         self.current: dict[Staged, Value] = {}
         """Each member's vector, in the round of the loops that is being written."""
@@ -63,9 +63,13 @@ class TiledTranslation(Translation):
         self._live_rows: dict[Hashable, live_rows.LiveRows] = {}
         self._written: set[Apply] = set()
         self._users: dict[Staged, list[Apply]] = collections.defaultdict(list)
+        self._rough: set[Staged] = set()
+        """The results of narrow layers, and all that is computed from them."""
         for apply in steps_of(region.applies):
-            for x in () if apply.primitive.reads_sizes else apply.inputs():
+            for x in (sources := [] if apply.primitive.reads_sizes else list(apply.inputs())):
                 self._users[x].append(apply)
+            if apply in region.narrow_layers or not self._rough.isdisjoint(sources):
+                self._rough.update(apply.outputs)
 
     def apply(self, apply: Apply) -> None:
         with gate.safe_point():  # A fork or an exit need not wait for a compilation in the background.
@@ -94,7 +98,7 @@ class TiledTranslation(Translation):
         if isinstance(results, Slabs):
             return self.define(apply, [formula if self._stays_in_slabs(value) else self.m.stored(formula)])
         if isinstance(results, Tiles):
-            joined = _Group(results, formula.shape, self.position, apply in self.region.narrow_layers)
+            joined = _Group(results, formula.shape, self.position, value in self._rough)
         elif not joined and formula.cost and self._is_worth_a_group(value):
             joined = _Group(self._loop_over(formula.shape), formula.shape, self.position)
         if joined is None:
@@ -198,7 +202,7 @@ class TiledTranslation(Translation):
             for x, out in needed.items():
                 out[index] = group.current[x]
 
-        m.is_rough = group.is_narrow
+        m.is_rough = group.is_rough
         group.tiles.each(write)
         m.is_rough = False
         for x in group.formulas:

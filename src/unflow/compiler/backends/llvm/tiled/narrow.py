@@ -76,8 +76,13 @@ def extremes(m: TiledMachine, x: Buffer) -> tuple[Value, Value]:
         each = x[m.ramp(at, low.lanes)]
         return [m.smaller(each, low), m.larger(each, high), m.intrinsic("fmuladd", each, 0, check)]
 
-    whole, zeros = x.size & -m.lanes, m.value(0, FLOAT, m.lanes)
-    lows, highs, checks = m.fold(widen, [zeros] * 3, whole, 0, m.lanes)
+    # Two registers at a time hide the latency. Where it can, a last one overlaps those before it.
+    overlaps = type(x.size) is int and x.size >= m.lanes
+    lanes = 2 * m.lanes if overlaps and x.size >= 4 * m.lanes else m.lanes
+    whole = x.size & -lanes
+    lows, highs, checks = m.fold(widen, [m.value(0, FLOAT, lanes)] * 3, whole, 0, lanes)
+    if overlaps and whole < x.size:
+        (lows, highs, checks), whole = widen(x.size - lanes, lows, highs, checks), x.size
     held = [m.across_lanes(lows, m.smaller), m.across_lanes(highs, m.larger), m.value(0, FLOAT)]
     low, high, check = m.fold(widen, held, x.size, whole)
     m.decline_unless(m.equal(checks, 0))

@@ -12,6 +12,7 @@ from unflow.compiler.backends.llvm.rules import products
 from unflow.compiler.backends.llvm.rules.movement import transpose
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor
 from unflow.compiler.backends.llvm.tiled import narrow, narrow_heads
+from unflow.compiler.backends.llvm.tiled.kernels import LINE
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Tiles, Visit
 from unflow.compiler.backends.llvm.tiled.multiplying import multiply_block
 from unflow.compiler.backends.llvm.tiled.narrow import Grid, NarrowMatrices
@@ -28,6 +29,7 @@ from unflow.prims.fused import Steps
 _CACHED_SCORES = 96 << 10
 _MOST_QUERIES = 48
 _LEAST_NARROW_DEPTH = 24
+_LINE_FLOATS = LINE // float32.itemsize
 
 
 def can_be_narrow(
@@ -105,6 +107,8 @@ def attention(
             count = m.smaller(queries - top, height)
             left = Rows(stored_query.address_of([row, top, head, 0]), heads * depth, count, depth)
             if precision:
+                for at, channel in m.each([count, m.ceiling(depth, _LINE_FLOATS)]):  # The rows lie far apart.
+                    m.prefetch(stored_query.address_of([row, top + at, head, channel * _LINE_FLOATS]))
                 for at in m.count(count):
                     floats = m.at(stored_query.address_of([row, top + at, head, 0]), [depth])
                     narrow.encode_row(m, precision, encoded.part(at * strides[2], [strides[2]]), floats)
