@@ -56,6 +56,13 @@ def matcher(tf):
     return {"serving_default": ({"user": user, "x": x}, {"y": y})}
 
 
+@exported
+def normalised(tf):
+    x = tf.placeholder(tf.float32, [None, 128])
+    mean, variance = tf.nn.moments(h := _dense(tf, x, 128, "layer"), [1], keepdims=True)
+    return {"serving_default": ({"x": x}, {"y": (h - mean) * tf.rsqrt(variance + 1e-5)})}
+
+
 def features(seed=0, rows=64):
     return {"x": normal(rows, 128, seed=seed)}
 

@@ -6,8 +6,9 @@ The first run exports the model to FOLDER, for which it needs tensorflow-cpu. Li
 """
 
 import argparse
-import multiprocessing
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -56,7 +57,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     rows = int(arguments.gigabytes * 1e9) // (4 * WIDTH)
     if not (folder := arguments.folder / f"table-{rows}").exists():
-        exporter = multiprocessing.get_context("spawn").Process(target=export, args=(folder, rows))
-        exporter.start()
-        exporter.join()
+        command = f"import table; table.export({str(folder.resolve())!r}, {rows})"
+        subprocess.run([sys.executable, "-c", command], cwd=Path(__file__).parent, check=True)
     measure(folder, rows, arguments.precision)

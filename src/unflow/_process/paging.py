@@ -59,6 +59,16 @@ def drop_pages(array: np.ndarray[Any, Any]) -> None:
             _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
 
 
+def drop_code(library: bytes) -> None:
+    """Unmap the code of the shared library with this file name. Its pages come back as they run."""
+    if _is_enabled():
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            for bounds, permissions, *_, path in map(bytes.split, maps):
+                if permissions == b"r-xp" and os.path.basename(path) == library:
+                    start, stop = (int(each, 16) for each in bounds.split(b"-"))
+                    _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
+
+
 def is_paged_out(array: np.ndarray[Any, Any]) -> bool:
     first, last = byte_bounds(array)
     return any(low < last and first < high for low, high in tuple(_mapped.get(id(_owner(array)), ())))

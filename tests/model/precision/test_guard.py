@@ -5,7 +5,18 @@ import pickle
 import graphs
 import numpy as np
 import pytest
-from narrow_models import awkward, delicate, error, features, matcher, normal, ranked, ranker, tensorflows
+from narrow_models import (
+    awkward,
+    delicate,
+    error,
+    features,
+    matcher,
+    normal,
+    normalised,
+    ranked,
+    ranker,
+    tensorflows,
+)
 
 import unflow
 from unflow.compiler.backends.llvm.tiled import backend
@@ -54,7 +65,14 @@ def test_the_plan_and_the_report_show_what_is_narrow(narrow):
     marked = [line.rpartition("# ")[2] for line in narrow.plan().splitlines() if "int8" in line]
     assert marked == ["'items'", "'first'", "'second'"]
     assert narrow.calibration.exact_weight_bytes == pytest.approx(4 * (4096 * 32 + 2 * 128 * 256), 0.01)
+    assert 0.9 < narrow.calibration.narrow_share < 1
     assert narrow.calibration.weight_bytes < 0.28 * narrow.calibration.exact_weight_bytes
+
+
+def test_a_normalisation_is_no_layer():
+    model = load(normalised(), [features()])
+    assert "layer_norm" in model.plan() and precisions(model) == {"layer": "int8"}
+    assert "Multiplications in int8: 100.0%" in str(model.calibration)
 
 
 def test_a_row_has_one_answer_from_the_first_call_on_and_in_any_batch(narrow):

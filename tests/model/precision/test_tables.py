@@ -90,7 +90,7 @@ def peak():
 def load(path, ids):
     return unflow.load(path, precision="int8", calibration={"ids": ids})
 load(sys.argv[2], [[0, 1, 2, 3]] * 64)  # It brings in the libraries.
-before, ids = peak(), numpy.arange(0, 500_000, 50)
+before, ids = peak(), numpy.arange(0, 500_000, 1000)  # More would bring in Numba.
 got = load(sys.argv[1], ids).predict({"ids": ids})["y"]
 print(peak() - before, abs(got / numpy.maximum(ids, 1) - 1)[1:].max())
 """

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from unflow import deadlines
 from unflow._process import blas, reclaiming
 from unflow._process.warning import warn_caller
+from unflow.compiler.backends.llvm.jit import sparing_memory
 from unflow.compiler.backends.llvm.tiled.backend import instruction_for
 from unflow.compiler.backends.narrow_tables import PAGED_TABLES, narrow_copy
 from unflow.compiler.backends.precision import BFLOAT16, INT8, Narrowing
@@ -44,7 +45,7 @@ def calibrate(loaded: LoadedGraph, goal: Goal) -> Calibration:
     if goal.calibration.confines_files:
         loaded.evaluator.store.files.confined = True
     loaded.shared += tuple(x for x in goal.calibration.shared if not unshareable(x, loaded.signatures))
-    with deadlines.deadline(LONGEST_LOAD_SECONDS):
+    with deadlines.deadline(LONGEST_LOAD_SECONDS), sparing_memory():
         found = _Guard(loaded, goal).run()
     gc.collect()  # The plans that were tried are full of cycles.
     reclaiming.release()
@@ -238,6 +239,7 @@ class _Guard:
     ) -> Calibration:
         survey, narrowing = self._survey, self._narrowing(chosen)
         describe = functools.partial(self._layer, gains, set(chosen))
+        work = survey.multiplications
         return Calibration(
             self._precision,
             self._goal.tolerance,
@@ -249,6 +251,7 @@ class _Guard:
             ],
             self._weight_bytes(narrowing),
             self._weight_bytes(Narrowing(self._precision, frozenset())),
+            sum(work[node] for node in narrowing.layers or ()) / max(work.total(), 1),
             self._instruction if narrowing.layers else "",
             self._notes,
         )

@@ -44,6 +44,8 @@ class Calibration:
     weight_bytes: int
     exact_weight_bytes: int
     """Both are of the weights that the layers read."""
+    narrow_share: float
+    """Of the multiplications that the layers did for the requests."""
     instruction: str = field(repr=False)
     """That by which the processor multiplied."""
     notes: list[str]
@@ -66,6 +68,8 @@ class Calibration:
         """The lines on memory, and on what stayed wider than was asked."""
         saving = f"{in_bytes(self.weight_bytes)}, in place of {in_bytes(self.exact_weight_bytes)}"
         lines, groups = [f"Weights that calls read: {saving}"], collections.defaultdict(list)
+        if not all(layer.is_table for layer in self.layers):
+            lines.append(f"Multiplications in {self.precision}: {self.narrow_share:.1%}")
         for layer in self.layers:
             if layer.reason:
                 groups[layer.precision, layer.reason].append((layer.op, layer.name))

@@ -46,6 +46,7 @@ class Survey:
         self.have_kernels: set[Origin] = set()
         self.reached: set[Origin] = set()
         self.seconds_saved: dict[Origin, float] = collections.defaultdict(float)
+        self.multiplications = collections.Counter[Origin]()
         self._backends: dict[Apply, Backend] = {}
         self._plans: set[Plan] = set()
         self._work = 0
@@ -71,7 +72,7 @@ class Survey:
 
     def _list_layers(self, plan: Plan, call: Fitted) -> None:
         for apply in plan.block.walk():
-            if apply.primitive.heavy:
+            if _is_layer(apply):
                 _extend(self.layers, apply.node, (x for x in apply.operands[1:] if not is_staged(x)))
         for node, shards in () if call.entry.options.accelerator else look_ups(plan.exact_block):
             _extend(self.tables, node, shards)
@@ -83,10 +84,17 @@ class Survey:
     def _observe(self, apply: Apply, operands: Sequence[Array], results: Sequence[Array]) -> None:
         self.reached.update(nodes_of(apply))
         self._work += _WORK_A_STEP + sum(x.size for x in results) * _WORK_A_NUMBER
-        self._work += costs.work_of(apply, operands, results[0]) if apply.primitive.heavy else 0
+        if _is_layer(apply):
+            self._work += (work := costs.work_of(apply, operands, results[0]))
+            self.multiplications[apply.node] += work
         if backend := self._backends.get(apply):
             saved = backend.seconds_saved(apply, self._precision, operands, results[0])
             self.seconds_saved[apply.node] += saved
+
+
+def _is_layer(apply: Apply) -> bool:
+    """Whether it sums products. A normalisation or a resize is heavy too."""
+    return apply.primitive.heavy and bool(apply.primitive.flops(*apply.operands, **apply.params))
 
 
 def _extend(arrays: dict[Origin, list[Array]], node: Origin, more: Iterable[Array]) -> None:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from unflow._process import paging
 from unflow.compiler.backends.llvm.ir import Code, Outlined
 
 _ARM_CAPABILITIES = {"+dotprod": (16, 20), "+bf16": (26, 14)}
 """Where Linux states each: the entry of the auxiliary vector, AT_HWCAP or AT_HWCAP2, and its bit."""
+_spares_memory = contextvars.ContextVar("spares_memory", default=False)
 
 
 @functools.cache
@@ -89,6 +94,16 @@ def vector_unit() -> VectorUnit:
     )
 
 
+@contextlib.contextmanager
+def sparing_memory() -> Iterator[None]:
+    """Meanwhile, LLVM's own code, some 50 MB, leaves the process after each use. That costs page faults."""
+    token = _spares_memory.set(True)
+    try:
+        yield
+    finally:
+        _spares_memory.reset(token)
+
+
 class Library:
     """Functions compiled to machine code, which lives as long as this object does."""
 
@@ -108,6 +123,8 @@ class Library:
         self._engine = llvm.create_mcjit_compiler(module, machine)
         owned[-1] = self._engine  # It has taken the module.
         self._engine.finalize_object()
+        if _spares_memory.get():
+            paging.drop_code(b"libllvmlite.so")
 
     def forever(self) -> Library:
         """Keep the code until the process ends. Arrays and threads can outlive Python's modules."""
