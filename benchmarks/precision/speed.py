@@ -2,9 +2,10 @@
 
     python speed.py FOLDER [NAME...] [--peers PYTHON] [--prepare]
 
-FOLDER is as for compare.py. PYTHON has tensorflow-cpu, tf2onnx, onnxruntime and openvino. The first run
-converts each model and has ONNX Runtime quantise it in three ways, which --prepare does alone. Each peer
-gets its quickest. All are calibrated on the recorded requests, and errors are against TensorFlow's answers.
+FOLDER is as for compare.py. PYTHON has tensorflow-cpu, tf2onnx, onnxruntime, openvino and nncf. The first
+run converts each model, and has NNCF quantise it, and ONNX Runtime in three ways. --prepare does that alone.
+Each peer gets its quickest way. All are calibrated on the recorded requests, and errors are against
+TensorFlow's answers.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import cases
 import compare
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report usage over the network
+sys.modules["openvino_telemetry"] = None  # and so would OpenVINO and NNCF
 NAMES = "minilm", "whisper_encoder", "efficientnet_v2", "resnet50"
 OURS, PEERS = ("float32", "int8"), ("onnxruntime", "openvino")
 STATIC = {"static": None, "static-products": ["Conv", "MatMul", "Gemm"]}
@@ -37,24 +39,30 @@ def recorded(folder, side):
 
 
 def without_erfc(file):
-    """tf2onnx leaves this op of GELU unconverted, so the peers get 1 - erf(x)."""
+    """tf2onnx cannot convert GELU's erfc(-x * c). The peers get 1 + erf(x / sqrt(2)), which they fuse."""
     import onnx
 
-    model, nodes = onnx.load(file), []
-    for node in model.graph.node:
-        if node.op_type != "Erfc":
-            nodes.append(node)
-            continue
-        one, erf = (f"{node.name}/{part}" for part in ("one", "erf"))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1, np.float32), one))
-        steps = ("Erf", node.input, [erf]), ("Sub", [one, erf], node.output)
-        nodes += [onnx.helper.make_node(*step, name=f"{node.name}/{step[0]}") for step in steps]
-    model.graph.ClearField("node")
-    model.graph.node.extend(nodes)
+    model = onnx.load(file)
+    graph, replaced = model.graph, {}
+    producers = {name: node for node in graph.node for name in node.output}
+    for node in (each for each in graph.node if each.op_type == "Erfc"):
+        scaling = producers[node.input[0]]
+        negation = producers[scaling.input[0]]
+        assert (negation.op_type, scaling.op_type) == ("Neg", "Mul")
+        one, root, scaled, erf = (f"{node.name}/{part}" for part in ("one", "root", "scaled", "erf"))
+        for name, number in ((one, 1), (root, np.sqrt(2))):
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(number, np.float32), name))
+        replaced[negation.name] = "Div", [negation.input[0], root], [scaled]
+        replaced[scaling.name] = "Erf", [scaled], [erf]
+        replaced[node.name] = "Add", [erf, one], list(node.output)
+    for node in (each for each in graph.node if each.name in replaced):
+        node.CopyFrom(onnx.helper.make_node(*replaced[node.name], name=node.name))
     return model
 
 
 def quantise(folder):
+    import nncf
+    import openvino
     from onnxruntime import quantization as q
 
     class Reader(q.CalibrationDataReader):
@@ -65,7 +73,15 @@ def quantise(folder):
             return next(self.left, None)
 
     source = folder / "int8-source.onnx"
-    q.quant_pre_process(without_erfc(folder / "model.onnx"), source, skip_symbolic_shape=True)
+    source.write_bytes((converted := without_erfc(folder / "model.onnx")).SerializeToString())
+    attends = any(node.op_type == "Softmax" for node in converted.graph.node)
+    narrow = nncf.quantize(
+        openvino.Core().read_model(source),
+        nncf.Dataset(recorded(folder, "inputs")[0]),
+        model_type=nncf.ModelType.TRANSFORMER if attends else None,
+    )
+    openvino.save_model(narrow, folder / "int8-nncf.xml", compress_to_fp16=False)
+    q.quant_pre_process(source, source, skip_symbolic_shape=True)
     for name, ops in STATIC.items():
         options = {"activation_type": q.QuantType.QUInt8, "per_channel": True, "op_types_to_quantize": ops}
         q.quantize_static(source, folder / f"int8-{name}.onnx", Reader(), reduce_range=True, **options)
@@ -95,7 +111,6 @@ def open_onnxruntime(file):
 
 
 def open_openvino(file):
-    sys.modules["openvino_telemetry"] = None  # it would report usage over the network
     import openvino
 
     model = openvino.Core().compile_model(str(file), "CPU", {"PERFORMANCE_HINT": "LATENCY"})
@@ -125,9 +140,10 @@ def child(engine, folder):
     report, sys.stdout = sys.stdout, sys.stderr
     if engine in OURS:
         ways = {"": open_ours(folder, None if engine == "float32" else engine)}
+    elif engine == "onnxruntime":
+        ways = {name: open_onnxruntime(folder / f"int8-{name}.onnx") for name in (*STATIC, "dynamic")}
     else:
-        names = [*STATIC, "dynamic"] if engine == "onnxruntime" else STATIC
-        ways = {name: globals()[f"open_{engine}"](folder / f"int8-{name}.onnx") for name in names}
+        ways = {"nncf": open_openvino(folder / "int8-nncf.xml")}
     requests, best, errors = recorded(folder, "inputs"), [], []
     for batch, answers in zip(requests, recorded(folder, "outputs")):
         for predict in ways.values():
