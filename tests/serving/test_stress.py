@@ -201,10 +201,10 @@ def test_under_steady_load_sigterm_ends_each_connection_with_a_reply_that_says_s
                 connection.request("POST", "/v1/models/m:predict", '{"inputs": 2}')
                 response = connection.getresponse()
                 assert response.read() == b'{"outputs": 2.0}\n'
-                if response.will_close:
-                    return
                 if number == 0:
                     busy.wait(harness.PATIENCE)
+                if response.will_close:
+                    return
                 time.sleep(pause)
 
     with harness.serve(models.plus(1), "--name=m", f"--workers={workers}") as server:

@@ -164,6 +164,10 @@ class TestFraming:
         wire.send(CHUNKED.replace(b"echo", b"early"))
         assert wire.send(b"no size\r\n") == [b"/early"] and wire.is_closed
 
+    @pytest.mark.parametrize(("size", "reply"), [(60_000, b"a"), (70_000, 431)])
+    def test_the_limit_on_headers_holds_though_they_come_in_one_piece(self, wire, size, reply):
+        assert wire.send(post(b"a", b"Cookie: " + b"x" * size)) == [reply]
+
     def test_head_gets_the_length_and_no_body(self, wire):
         wire.send(b"HEAD /abc HTTP/1.1\r\n\r\n")
         assert wire.written.endswith(b"content-length: 4\r\n\r\n") and not wire.is_closed

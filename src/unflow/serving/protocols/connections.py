@@ -17,6 +17,7 @@ from unflow.serving.settings import Settings
 BACKLOG = 2048
 _CLOSE = (b"connection", b"close")
 _MAX_HEAD_BYTES = 64 << 10
+_LARGE_HEAD = 431, "The request's headers are too large."
 _MAX_BUFFERED_BYTES = 256 << 10
 _MAX_PIPELINED = 256
 _MIN_BYTES_PER_SECOND = 16 << 10
@@ -85,7 +86,7 @@ class _Connection(asyncio.Protocol):
             self._refuse_latest(400, "The request is not valid HTTP.")
             return
         if self._head_bytes > _MAX_HEAD_BYTES:
-            self._refuse_latest(431, "The request's headers are too large.")
+            self._refuse_latest(*_LARGE_HEAD)
         elif len(self._unanswered) > 1 or (self._arriving and self._arriving.buffered > _MAX_BUFFERED_BYTES):
             self._pause_reading()
         elif self._is_read_paused:
@@ -123,6 +124,9 @@ class _Connection(asyncio.Protocol):
         parser = self._parser
         if parser.should_upgrade():
             return
+        if self._head_bytes >= _MAX_HEAD_BYTES // 2 and self._head_size() > _MAX_HEAD_BYTES:
+            self._refusal = _LARGE_HEAD
+            raise httptools.HttpParserError
         path, raw_path, query = asgi.target(self._url)
         version = parser.get_http_version()
         scope = {
@@ -145,6 +149,9 @@ class _Connection(asyncio.Protocol):
             self.has_pipelined = True
         else:
             self._start_next()
+
+    def _head_size(self) -> int:
+        return len(self._url) + sum(len(name) + len(value) for name, value in self._headers)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
