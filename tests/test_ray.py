@@ -121,6 +121,18 @@ def test_a_bad_row_on_an_actor_is_named(ray, tmp_path, capsys):
     assert os.listdir(tmp_path) == ["a.csv"]
 
 
+def test_a_replica_reserves_its_gpu_and_keeps_to_its_share():
+    def bound(**options):
+        deployment = unflow.ray.application(plus(2), "half", **options)._bound_deployment
+        return deployment.ray_actor_options.get("num_gpus"), deployment.init_args[0].device_memory_share
+
+    assert bound(device="xla:cpu") == (None, 0)
+    assert bound(device="cuda") == (1, 0.95)
+    assert bound(device="cuda", ray_actor_options={"num_gpus": 0.5}) == (0.5, 0.475)
+    with pytest.raises(unflow.InputError, match="Ray gives each actor its GPU"):
+        bound(device="cuda:1")
+
+
 def listening():
     """The addresses on which the cluster's processes listen."""
     import psutil  # Ray brings it.
