@@ -123,6 +123,54 @@ def test_small_systems_and_rankings_stay_in_the_loop(whole, build):
     check_whole(build, floats(6, 4))
 
 
+def whitening(x):
+    """One triangle serves a batch of columns."""
+    lower = np.tril(floats(4, 4)) / 4 + np.eye(4, dtype=np.float32)
+
+    def step(state, row):
+        return tf.linalg.triangular_solve(lower * (2 + tf.tanh(row)), state + 1)
+
+    return tf.scan(step, x, x[..., None])
+
+
+def rare_steps(x):
+    """Machine code has no rules for these. They give one result, several, and one of a size that varies."""
+
+    def step(state, row):
+        square = state[:, None] * row + 3 * tf.eye(4)
+        sign, logarithm = tf.linalg.slogdet(square)
+        distinct = tf.unique(tf.cast(row > 0, tf.float32)).y
+        return tf.tanh(tf.math.lgamma(state * state + 1) + sign * logarithm / 9) * tf.reduce_mean(
+            distinct + 1
+        )
+
+    return tf.scan(step, x)
+
+
+@pytest.mark.parametrize("frames", [False, True])
+@pytest.mark.parametrize("build", [whitening, rare_steps])
+def test_rare_steps_leave_the_rest_of_the_loop_compiled(whole, build, frames):
+    check_whole(build, floats(6, 4), frames=frames)
+
+
+def test_a_rare_step_beside_large_products_is_called_from_tiled_code(whole):
+    weights = floats(512, 512) / 24
+
+    def build(x):
+        return tf.foldl(lambda y, _: tf.math.lgamma(2 + tf.tanh(y @ weights)) + y, tf.range(3), x)
+
+    check(build, floats(40, 512), modes=["tiled"])
+
+
+def test_the_error_of_a_rare_step_names_its_node():
+    def build(x):
+        return tf.scan(lambda total, row: total + tf.math.bincount(row, None, 4, 4, name="counts"), x)
+
+    rows = np.int32([[0, 1, 2, 3], [1, 1, 2, 2], [1, -1, 2, 2]])
+    with pytest.raises(unflow.Error, match="counts"):
+        as_model(build, (tf.int32, [None, 4]))(rows)
+
+
 def rollout_gradient(x):
     weights, bias = floats(4, 4) / 2, tf.reduce_mean(x, 0)
 
@@ -246,7 +294,7 @@ def test_another_thread_runs_during_a_loop_and_can_interrupt_it(whole):
 def test_memory_stays_flat_over_many_rounds_and_none_is_left(whole):
     def build(x, count):
         def step(i, y, last):
-            inner = tf.map_fn(lambda each: each * 0.5 + 1, x[: i % 50 + 1])
+            inner = tf.math.lgamma(tf.map_fn(lambda each: each * each + 1, x[: i % 50 + 1]))
             y = tf.cond(i % 3 > 0, lambda: tf.concat([y[-9:], inner], 0), lambda: y)
             return i + 1, y, last.write(0, y)
 

@@ -216,16 +216,28 @@ def _destroy() -> Code:
     return code
 
 
+def new_array(
+    code: Code, dtype: Number, rank: Number, sizes: Value, memory: Number = 0, flags: int = 0
+) -> Value:
+    """An array in row-major order. Without `memory`, it has its own."""
+    code.call(python("Py_IncRef"), dtype, kind=VOID)
+    rank = code.value(rank, INT32) if type(rank) is int else code.change("trunc", rank, INT32)
+    arguments = id(np.ndarray), dtype, rank, sizes, 0, memory, code.value(flags, INT32), 0
+    code.require(~code.equal(array := code.call(_numpy(_NEW_FROM_DESCR), *arguments), 0))
+    return array
+
+
+def drop(code: Code, slot: Value) -> None:
+    """Give up the reference that `slot` owns."""
+    code.call(python("Py_DecRef"), code.load(slot), kind=VOID)
+    code.store(0, slot)
+
+
 def _wrap(destructor: int) -> Code:
     """Code that puts a new array into a tuple, or gives 0. The array takes over the memory of `slot`."""
     code = _begin("wrap", 6)
     results, position, slot, dtype, rank, sizes = code.params
-    memory = code.load(slot)
-    code.call(python("Py_IncRef"), dtype, kind=VOID)
-    rank = code.change("trunc", rank, INT32)
-    flags = code.value(_WRITEABLE, INT32)
-    array = code.call(_numpy(_NEW_FROM_DESCR), id(np.ndarray), dtype, rank, sizes, 0, memory, flags, 0)
-    code.require(~code.equal(array, 0))
+    array = new_array(code, dtype, rank, sizes, memory := code.load(slot), _WRITEABLE)
     code.call(python("PyTuple_SetItem"), results, position, array, kind=INT32)
     owner = code.call(python("PyCapsule_New"), memory, 0, destructor)
     code.require(~code.equal(owner, 0))

@@ -64,8 +64,8 @@ class Machine(Code):
     # In and out
 
     def argument(self, position: int, dtype: DType, rank: int) -> Buffer:
-        given, slot = self.load(self.params[1], position), self._object_slots.take(WORD)
-        array = self.call(self.helpers.take, given, self._address_of(dtype), rank, slot)
+        given, slot = self.load(self.params[1], position), self.object_slot()
+        array = self.call(self.helpers.take, given, self.address_of_object(dtype), rank, slot)
         self.require(~self.equal(array, 0))
         shape = boundary.sizes_of(self, array, rank)
         return Buffer(self, dtype, shape, boundary.data_of(self, array), Memory())
@@ -100,12 +100,12 @@ class Machine(Code):
                 self._free(memory)
         self.scope = last
         boundary.relock(self, self.thread)
-        made = boundary.new_tuple(self, len(results), self._object_slots.take(WORD))
+        made = boundary.new_tuple(self, len(results), self.object_slot())
         sizes = self._stack.take(WORD * max([x.ndim for x in results], default=0))
         for position, x in enumerate(results):
             for axis, size in enumerate(x.shape):
                 self.store(size, sizes, axis)
-            arguments = made, position, x.memory.slot, self._address_of(x.dtype), x.ndim, sizes
+            arguments = made, position, x.memory.slot, self.address_of_object(x.dtype), x.ndim, sizes
             self.require_equal(self.call(self.helpers.wrap, *arguments), 1)
         memory_slots, object_slots = ((area.start, area.size // WORD) for area in self._slots)
         outcomes = made, id(self.failure), id(NotImplemented), 0
@@ -123,9 +123,20 @@ class Machine(Code):
             )
             self.store(now, address, len(times) - 1)
 
-    def _address_of(self, x: Any) -> int:
+    def address_of_object(self, x: Any) -> int:
         self.kept.append(x)
         return id(x)
+
+    def object_slot(self) -> Value:
+        """A word that owns a reference, which is dropped when the call ends."""
+        return self._object_slots.take(WORD)
+
+    def new_array(self, shape: Index, dtype: DType) -> Value:
+        """A reference to a NumPy array whose elements are not set. It needs the GIL."""
+        sizes = self.words(max(len(shape), 1))
+        for axis, size in enumerate(shape):
+            self.store(size, sizes, axis)
+        return boundary.new_array(self, self.address_of_object(dtype), len(shape), sizes)
 
     # Memory
 

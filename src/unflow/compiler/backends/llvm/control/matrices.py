@@ -76,7 +76,11 @@ def _substitute(m: Machine, matrix: LazyTensor, x: Buffer, *, lower: bool) -> Bu
     return x
 
 
-@rule(solvers.MatrixTriangularSolve, dtypes=p.FLOATS, when=_are_matrices, only_in_loops=True)
+def _are_broadcast_matrices(matrix: Tensor, rhs: Tensor, **params: bool) -> bool:
+    return min(matrix.ndim, rhs.ndim) >= 2 and matrix.dtype == rhs.dtype
+
+
+@rule(solvers.MatrixTriangularSolve, dtypes=p.FLOATS, when=_are_broadcast_matrices, only_in_loops=True)
 def solve_triangular(
     m: Machine, matrix: LazyTensor, rhs: LazyTensor, *, lower: bool, adjoint: bool
 ) -> LazyTensor:

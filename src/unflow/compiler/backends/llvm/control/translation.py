@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from unflow import prims as p
-from unflow.compiler.backends.llvm.control import lists
+from unflow.compiler.backends.llvm.control import host_steps, lists
 from unflow.compiler.backends.llvm.control.elements import Elements
 from unflow.compiler.backends.llvm.control.polling import poll
+from unflow.compiler.backends.llvm.control.support import is_host_step
 from unflow.compiler.backends.llvm.control.variables import ListVariable, Variable, tensor_variable
 from unflow.compiler.backends.llvm.function import Translation
 from unflow.compiler.backends.llvm.rules import RULES, needs_of
@@ -121,13 +122,17 @@ class ControlTranslation(Translation):
 
     def apply(self, apply: Apply) -> None:
         changes = apply.primitive in lists.RULES or _updates(apply)
-        if changes or apply.blocks:
+        is_hosted = is_host_step(apply)
+        if changes or is_hosted or apply.blocks:
             self.settle()
         self._frame.reads_left.subtract(_reads_of(apply))
         if apply.blocks:
             self._store_captured(apply)
             results = self._loop(apply) if apply.primitive is p.loop_p else self._branch(apply)
             self._bind(apply.outputs, results)
+        elif is_hosted:
+            operands = [self.tensor(x) for x in apply.operands if type(x) is Staged]
+            self._bind(apply.outputs, host_steps.write(self.m, apply, operands))
         elif changes:
             self._change(apply)
         else:
