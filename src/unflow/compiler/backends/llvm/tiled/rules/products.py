@@ -29,6 +29,8 @@ def product(
     if is_one(columns):
         return products.product(m, a, b, bias)
     m.require_equal(a.shape[-1], depth)
+    if type(depth) is int and type(a.shape[-1]) is not int:
+        a = a.with_shape([*a.shape[:-1], depth])
     if is_one(depth):
         outer = m.map(
             lambda x, y: x * y, a.dtype, a, b if a.ndim > 1 else b.moved([columns], lambda at: [0, *at])
