@@ -178,3 +178,10 @@ def test_top_k_of_long_rows_with_few_ties(dtype):
     x = np.random.default_rng(0).integers(0, 3000, (7, 5003)).astype(dtype)
     x[2, -1] = 3000
     check(lambda x: [tf.math.top_k(x, k) for k in (2, 50)], x, modes=["eager"])
+
+
+@pytest.mark.parametrize(("width", "k"), [(2, 2), (22, 11), (32, 2), (32, 32)])
+def test_top_k_of_many_short_rows(width, k):
+    x = f32(np.random.default_rng(0).integers(-4, 5, (3, 40_000 // width, width)))
+    x[x == 4], x[x == -4] = np.inf, -np.inf
+    check(lambda x: tf.math.top_k(x, k), x, modes=["default"])

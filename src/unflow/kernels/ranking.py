@@ -24,6 +24,7 @@ from unflow.kernels.jit import (
 )
 
 LAST_COLUMN = 2**31 - 1
+SHORT_ROW = 32
 _MAGNITUDE = 2**31 - 1
 _NAN = -(2**31)
 
@@ -87,6 +88,26 @@ def keep_best(scores: Float32s2, k: int, candidates: OutInt64s2) -> None:
     for row in range(len(scores)):
         count, _ = _scan(scores[row], 0, k, candidates[row], 0, float32(nan))  # Every score passes NaN.
         _select(candidates[row], count, k)
+
+
+@kernel
+def rank_short_rows(scores: Float32s2, held: OutInt64s, values: OutFloat32s2, columns: OutInt64s2) -> None:
+    """Each row's best, in order. A score's place is the count of better ones, which takes no branch.
+
+    `held` has room for two rows of SHORT_ROW, and is filled with the least int64.
+    """
+    width, room = scores.shape[1], uint64(SHORT_ROW)
+    for row in range(len(scores)):
+        for column in range(width):
+            held[column] = _candidate(scores[row, column], column)
+        for column in range(width):
+            place = uint64(0)
+            for other in range(room):
+                place += uint64(held[other] > held[column])
+            held[room + place] = column
+        for place in range(uint64(values.shape[1])):
+            columns[row, place] = chosen = held[room + place]
+            values[row, place] = scores[row, uint64(chosen)]
 
 
 @kernel

@@ -11,7 +11,14 @@ from unflow.dtypes import Array, DType, bool_, float32, float64, int32, int64, i
 from unflow.errors import Error
 from unflow.ir.values import Tensor, Type
 from unflow.kernels.intrinsics import SCANNED
-from unflow.kernels.ranking import LAST_COLUMN, keep_best, keep_best_products, read_candidates
+from unflow.kernels.ranking import (
+    LAST_COLUMN,
+    SHORT_ROW,
+    keep_best,
+    keep_best_products,
+    rank_short_rows,
+    read_candidates,
+)
 from unflow.kernels.sequences import among_top, top_heaps
 from unflow.ops.framework.registry import op
 from unflow.ops.helpers.grouping import as_count, expect_rank, stated_size
@@ -45,7 +52,13 @@ def top_k(x: Array, k: Array, *, dtype: DType, ordered: bool = True) -> tuple[Ar
         raise Error(f"{dtype} cannot index an axis of size {x.shape[-1]}")
     scores = rows.astype(float32) if is_narrow_float(x.dtype) else rows
     shape = (*x.shape[:-1], count)
-    if ordered and scores.dtype == float32 and scores.size >= MANY and suits_threshold(count, x.shape[-1]):
+    suits_kernel = ordered and scores.dtype == float32 and scores.size >= MANY
+    if suits_kernel and x.shape[-1] <= SHORT_ROW and count > 1:
+        values, columns = np.empty((len(rows), count), float32), np.empty((len(rows), count), int64)
+        held = np.full(2 * SHORT_ROW, np.iinfo(int64).min)
+        rank_short_rows(np.ascontiguousarray(scores), held, values, columns)
+        return values.astype(x.dtype, copy=False).reshape(shape), columns.astype(dtype).reshape(shape)
+    if suits_kernel and suits_threshold(count, x.shape[-1]):
         keep_best(np.ascontiguousarray(scores), count, candidates := _room_for(len(rows), count))
         return _ranked(candidates, shape, x.dtype, dtype)
     if ordered or not 1 < count < x.shape[-1]:

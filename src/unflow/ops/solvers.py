@@ -113,6 +113,12 @@ def LogMatrixDeterminant(x: Array) -> tuple[Array, Array]:
 
 def _solve_triangular(matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
     """By halves, so that most of the work is products over the whole batch. A kernel takes small blocks."""
+    if (extra := rhs.ndim - matrix.ndim) > 0 and rhs.size:
+        # The systems that share a matrix are one with more columns.
+        shared, last = range(extra), range(-extra, 0)
+        joined = np.moveaxis(rhs, shared, last).reshape(*rhs.shape[extra:-1], -1)
+        x = _solve_triangular(matrix, joined, lower=lower, adjoint=adjoint)
+        return np.moveaxis(x.reshape(*x.shape[:-1], rhs.shape[-1], *rhs.shape[:extra]), last, shared)
     x, size, lower = _broadcast_rhs(matrix, rhs).copy(), matrix.shape[-1], lower != adjoint
     if not x.size:
         return x
