@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from unflow import prims as p
 from unflow.ir.values import Apply, Block, Effect, is_typed
+from unflow.prims.columns import join
 
 
 def _writes(apply: Apply) -> bool:
@@ -69,6 +70,8 @@ def leave_preparation(
         is_small = apply.primitive in (p.check, p.size_check) or (
             in_loop and all(output.type.shape == () for output in apply.outputs)
         )
+        # Joined columns become a matrix here, so that the region's batch can be cut into blocks.
+        is_small |= apply.primitive is p.regroup_p and any(each.primitive is join for each in sources[apply])
         if apply not in after_heavy and (apply in wanted_on_host or is_small):
             chosen.discard(apply)
         if apply not in chosen:

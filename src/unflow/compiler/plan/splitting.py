@@ -6,6 +6,7 @@ region's working memory from growing with the batch.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -20,12 +21,15 @@ from unflow.compiler.backends.interface import Region
 from unflow.compiler.plan.rows import Axes, row_axes
 from unflow.dtypes import Array
 from unflow.errors import Error
+from unflow.ir.values import Staged
 
 WORK_A_PART = 8_000_000
 """The least work for one thread's rows. It takes several times as long as waking the thread."""
 _ROWS_A_PART = 4
-_BYTES_A_BLOCK, _ROWS_A_BLOCK = 8 << 20, 48
-"""Rows are run in blocks whose stored values have about so many bytes, and of at least so many rows."""
+_BYTES_A_BLOCK, _ROWS_A_BLOCK = 1 << 20, 48
+"""Rows are run in blocks that hold about so many bytes at a time, which stay in a core's own cache, and of at
+least so many rows.
+"""
 WORK_A_JOINED_ELEMENT = 128
 """The work that takes as long as joining one element of the threads' results."""
 _MOST_WEIGHTS = 4 * costs.FEW_WEIGHTS
@@ -58,13 +62,26 @@ def split_of(region: Region, threads: int) -> Split | None:
     batched = (position for position, axis in enumerate(axes[0]) if axis is not None)
     position = max(batched, key=lambda at: usual_size(region.inputs[at].shape))
     row = usual_size(region.inputs[position].shape)
-    sizes = {
-        each: sum(usual_size(x.shape) * x.dtype.itemsize for x in each.outputs) for each in region.applies
-    }
-    stored = sum(size for apply, size in sizes.items() if apply.primitive.heavy)
-    block = max(_BYTES_A_BLOCK * row // max(stored, *sizes.values(), 1), 1)
     part = max(WORK_A_PART * row // max(work, 1), 1)
+    block = max(_BYTES_A_BLOCK * row // max(_peak_bytes(region), 1), part)
     return Split(*axes, position, part if threads > 1 else block, block)
+
+
+def _peak_bytes(region: Region) -> int:
+    """About the most that it holds at once for one row. A cheap step with one user is taken to be fused."""
+    left = collections.Counter(x for apply in region.applies for x in set(apply.inputs()))
+    held: dict[Staged, int] = {}
+    peak = total = 0
+    for apply in region.applies:
+        for x in apply.outputs:
+            if (apply.primitive.heavy or left[x] > 1) and not apply.primitive.gives_view:
+                held[x] = usual_size(x.shape) * x.dtype.itemsize
+                total += held[x]
+        peak = max(peak, total)
+        for x in set(apply.inputs()):
+            left[x] -= 1
+            total -= 0 if left[x] else held.get(x, 0)
+    return max(peak, *(usual_size(x.shape) * x.dtype.itemsize for x in left))
 
 
 def run_in_parts(split: Split, threads: int, run: Callable[..., Sequence[Array]], *arguments: Array) -> Any:
