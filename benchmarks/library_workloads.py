@@ -199,7 +199,6 @@ def csp_darknet(path):
         block_type="dark_block",
         stage_type="cs3",
         block_ratio=0.5,
-        expand_ratio=0.5,
         activation="silu",
         image_shape=(320, 320, 3),
     )
