@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import MODES, check, load_graph
+from oracle import MODES, as_model, check, load_graph
 
 import unflow
 
@@ -30,6 +30,22 @@ def test_lstm_cells_match(seed, peephole, clip, steps):
         return raw.LSTMBlockCell(x=x[0], forget_bias=0.3, **options), whole
 
     check(build, *normals(seed, (3, 2, 4), (2, 3), (2, 3), (7, 12), 3, 3, 3, 12))
+
+
+@pytest.mark.parametrize("steps", [0, 2, 5, 6])
+def test_a_block_lstm_takes_its_length_from_the_request(steps):
+    names = ["cs_prev", "h_prev", "w", "wci", "wcf", "wco", "b"]
+    weights = dict(zip(names, normals(0, (2, 3), (2, 3), (7, 12), 3, 3, 3, 12)))
+
+    def build(x, steps):
+        block = raw.BlockLSTM(seq_len_max=steps, x=x, **weights)
+        return block.cs, block.h
+
+    if steps <= 5:
+        check(build, *normals(1, (5, 2, 4)), np.int64(steps))
+    else:  # TensorFlow would read past the input.
+        with pytest.raises(unflow.Error, match="seq_len_max must be from 0 to 5, not 6"):
+            as_model(build, (tf.float32, [None, 2, 4]), (tf.int64, []))(*normals(1, (5, 2, 4)), steps)
 
 
 @pytest.mark.parametrize("bias_size", [3, 1])

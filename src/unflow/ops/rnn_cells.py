@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from unflow import deadlines
 from unflow import prims as p
-from unflow.dtypes import Array
-from unflow.errors import Error
+from unflow.dtypes import int32
 from unflow.ir.sizes import Dim
-from unflow.ir.values import Tensor, Type
+from unflow.ir.values import Tensor
+from unflow.ops import lists
 from unflow.ops.framework.registry import op
 from unflow.ops.helpers.grouping import expect_rank
 from unflow.ops.math import widened
-from unflow.prims.host import host
 
 _LSTM_OUTPUTS = "i cs f o ci co h"
 
@@ -42,21 +40,16 @@ def _lstm_size(x: Tensor, rank: int, cs: Tensor, h: Tensor, w: Tensor, peepholes
     return size
 
 
-def lstm_step(
-    gates: Any, cs: Tensor, peepholes: Any, cell_clip: float, sigmoid: Any, tanh: Any, clip: Any
-) -> tuple[Tensor, ...]:
-    """Compute one step of an LSTM cell.
-
-    `gates` are i, c, f and o before their activations. The functions are primitives, or NumPy's.
-    """
+def _lstm_step(gates: Any, cs: Tensor, peepholes: Any, cell_clip: float) -> tuple[Tensor, ...]:
+    """Compute one step of an LSTM cell. `gates` are i, c, f and o before their activations."""
     i, c, f, o = gates
     if peepholes:
         i, f = i + cs * peepholes[0], f + cs * peepholes[1]
-    i, f, ci = sigmoid(i), sigmoid(f), tanh(c)
+    i, f, ci = p.sigmoid(i), p.sigmoid(f), p.tanh(c)
     cs = ci * i + cs * f
     if cell_clip > 0:
-        cs = clip(cs, low=-cell_clip, high=cell_clip)
-    o, co = sigmoid(o + cs * peepholes[2] if peepholes else o), tanh(cs)
+        cs = p.clip(cs, low=-cell_clip, high=cell_clip)
+    o, co = p.sigmoid(o + cs * peepholes[2] if peepholes else o), p.tanh(cs)
     return i, cs, f, o, ci, co, o * co
 
 
@@ -70,43 +63,8 @@ def LSTMBlockCell(
     for extent in (*x.shape, size):
         p.require_at_most(1, extent, "each size must be at least {}, not {}")
     i, c, f, o = p.split(p.matmul(p.concat([widened(x), h], 1), w) + b, 1, [size] * 4)
-    outputs = lstm_step((i, c, f + forget_bias, o), cs, peepholes, cell_clip, p.sigmoid, p.tanh, p.clip)
+    outputs = _lstm_step((i, c, f + forget_bias, o), cs, peepholes, cell_clip)
     return tuple(p.cast(output, x.dtype) for output in outputs)
-
-
-@host(lambda steps, gates, cs, *others: [Type(cs.dtype, (gates.shape[0], *cs.shape))] * 7)
-def unroll(
-    steps: Array,
-    inputs: Array,
-    cs: Array,
-    h: Array,
-    w: Array,
-    *peepholes: Array,
-    order: str,
-    cell_clip: float,
-) -> tuple[Array, ...]:
-    """Run an LSTM over all its steps.
-
-    `inputs` hold what x and the biases add to the gates. All is zero after `steps`.
-    """
-    if steps.ndim or not 0 <= steps <= len(inputs):
-        raise Error(f"seq_len_max must be a scalar from 0 to {len(inputs)}, not {steps.tolist()}")
-    size = cs.shape[1]
-    columns = [slice(order.index(gate) * size, (order.index(gate) + 1) * size) for gate in "icfo"]
-    outputs = np.zeros((7, len(inputs), *cs.shape), cs.dtype)
-    for time in range(int(steps)):
-        total = h @ w + inputs[time]
-        gates = [total[:, column] for column in columns]
-        results = lstm_step(gates, cs, peepholes, cell_clip, _sigmoid, np.tanh, p.clip.numpy)
-        for index, result in enumerate(results):
-            outputs[index, time] = result
-        cs, h = results[1], results[-1]
-        deadlines.check()
-    return tuple(outputs)
-
-
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
 
 
 def _block_lstm(
@@ -127,8 +85,25 @@ def _block_lstm(
         forget, b + forget_bias, b
     )
     gates = p.reshape(product, [times, batch, 4 * size])
-    outputs = unroll(steps, gates, cs, h, from_h, *peepholes * use_peephole, order=order, cell_clip=cell_clip)
-    return tuple(p.cast(output, x.dtype) for output in outputs)
+    expect_rank(0, seq_len_max=steps)
+    is_valid = p.logical_and(steps >= 0, steps <= p.scalar(times))
+    p.require(is_valid, "seq_len_max must be from 0 to {}, not {}", times, steps)
+    count, shape = p.cast(steps, int32), p.from_sizes(cs.shape, int32)
+
+    def step(time: Tensor, cs: Tensor, h: Tensor, *history: Tensor) -> tuple[Tensor, Any]:
+        def advance() -> list[Tensor]:
+            named = dict(zip(order, p.split(p.matmul(h, from_h) + p.gather(gates, time), 1, [size] * 4)))
+            results = _lstm_step([named[each] for each in "icfo"], cs, peepholes * use_peephole, cell_clip)
+            kept = (lists.TensorListSetItem(each, time, result) for each, result in zip(history, results))
+            return [p.add(time, 1), results[1], results[-1], *kept]
+
+        return time < count, advance
+
+    # The steps past the last stay unset, and so are zero.
+    empty = lists.TensorListReserve(shape, p.scalar(times, int32), element_dtype=cs.dtype)
+    history = p.loop(step, [np.zeros((), int32), cs, h, *[empty] * 7])[3:]
+    outputs = (lists.TensorListStack(each, shape, element_dtype=cs.dtype) for each in history)
+    return tuple(p.cast(p.reshape(output, [times, batch, size]), x.dtype) for output in outputs)
 
 
 @op(outputs=_LSTM_OUTPUTS)

@@ -23,7 +23,6 @@ from unflow.ops import (
     patches,
     ragged,
     ragged_to_dense,
-    rnn_cells,
     scatter,
     searching,
     segments,
@@ -191,33 +190,7 @@ def _sparse_product(
     return scattered(terms, rows, 0, shape.item(int(adjoint_a)))
 
 
-def _unrolled(
-    steps: Array,
-    inputs: Tensor,
-    cs: Tensor,
-    h: Tensor,
-    w: Tensor,
-    *peepholes: Tensor,
-    order: str,
-    cell_clip: float,
-) -> list[Tensor]:
-    history = []
-    for given in elements.rows(inputs)[: int(steps)]:
-        gates = dict(zip(order, p.split(p.matmul(h, w) + given, 1, [cs.shape[1]] * 4)))
-        history.append(
-            rnn_cells.lstm_step(
-                [gates[each] for each in "icfo"], cs, peepholes, cell_clip, p.sigmoid, p.tanh, p.clip
-            )
-        )
-        cs, h = history[-1][1], history[-1][-1]
-    return [
-        p.pad(elements.stack(*each), [(0, inputs.shape[0] - int(steps)), (0, 0), (0, 0)])
-        for each in zip(*history)
-    ]
-
-
 rule(sparse_math.sparse_dense_matmul)(functools.partial(_through, _sparse_product))
-rule(rnn_cells.unroll)(functools.partial(_through, _unrolled))
 
 
 @rule(patches.MaxPoolWithArgmax)
