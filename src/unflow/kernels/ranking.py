@@ -105,9 +105,9 @@ def rank_short_rows(scores: Float32s2, held: OutInt64s, values: OutFloat32s2, co
             for other in range(room):
                 place += uint64(held[other] > held[column])
             held[room + place] = column
-        for place in range(uint64(values.shape[1])):
-            columns[row, place] = chosen = held[room + place]
-            values[row, place] = scores[row, uint64(chosen)]
+        for rank in range(uint64(values.shape[1])):
+            columns[row, rank] = chosen = held[room + rank]
+            values[row, rank] = scores[row, uint64(chosen)]
 
 
 @kernel

@@ -34,7 +34,7 @@ def reserve(settings: Settings) -> Ports:
     """Bind the ports, so that a taken one is an error at once. None opens until there is a model to serve."""
     http = None if settings.http_port is None else _bind(settings.host, settings.http_port)
     holder = None if settings.grpc_port is None else _bind(settings.host, settings.grpc_port)
-    return Ports(http, holder and holder.getsockname()[1], settings.grpc_socket, holder)
+    return Ports(http, holder.getsockname()[1] if holder else None, settings.grpc_socket, holder)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -98,7 +98,7 @@ def slice_gradient_as_pad(shape: Tensor, *operands: Tensor, **masks: int) -> Ten
     lengths = [stop - start for start, stop in filter(None, ranges)]
     axes = iter(lengths)
     sliced = [(item, 1 if item is None else next(axes)) for item in index]
-    if not same_shape(dy.shape, [length for item, length in sliced if type(item) is not int]):
+    if not same_shape(dy.shape, tuple(length for item, length in sliced if type(item) is not int)):
         return None
     widths = [(start, size - stop) for (start, stop), size in zip(filter(None, ranges), sizes)]
     return p.pad(p.reshape(dy, lengths), widths)

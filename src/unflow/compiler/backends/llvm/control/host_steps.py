@@ -65,12 +65,12 @@ def write(m: Machine, apply: Apply, operands: Sequence[LazyTensor]) -> list[Buff
     m.require(~m.equal(results, id(None)))
     arrays = [m.call(python("PyTuple_GetItem"), results, at) for at in range(len(apply.outputs))]
     copies = []
-    for array, x in zip(arrays, apply.outputs):
-        found = boundary.sizes_of(m, array, x.ndim)
-        for size, stated in zip(found, x.shape):
+    for array, output in zip(arrays, apply.outputs):
+        found = boundary.sizes_of(m, array, output.ndim)
+        for size, stated in zip(found, output.shape):
             m.require(type(stated) is not int or m.equal(size, stated))
-        shape = [stated if type(stated) is int else size for size, stated in zip(found, x.shape)]
-        copies.append(m.writable(Buffer(m, x.dtype, shape, boundary.data_of(m, array), Memory())))
+        shape = [stated if type(stated) is int else size for size, stated in zip(found, output.shape)]
+        copies.append(m.writable(Buffer(m, output.dtype, shape, boundary.data_of(m, array), Memory())))
     boundary.relock(m, m.thread)
     for slot in (arguments_slot, results_slot):
         boundary.drop(m, slot)
