@@ -10,6 +10,7 @@ from tools.small_models import HOSTILE, freeze, old_graph, save_v1, signature, v
 
 import unflow
 from unflow import example, proto
+from unflow.compiler.backends.onnx.backend import OnnxRuntime
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,11 @@ def test_time_and_memory_go_to_the_models_own_nodes_and_scopes(model, disabled, 
     assert sum(scope.seconds for scope in found.scopes) == pytest.approx(found.kernel_seconds)
     assert found.weight_bytes == pytest.approx((3 * 3 * 8 * 16 + 4096 * 5) * 4, abs=256)
     assert 2 * 4096 * 4 <= found.peak_bytes <= 3 * 2 * 4096 * 4
+
+
+def test_the_timed_calls_run_on_the_final_back_end(model, monkeypatch):
+    monkeypatch.setattr(OnnxRuntime, "compile", lambda *_: pytest.fail("the stand-in was compiled"))
+    assert not unflow.profile(model, {HOSTILE: np.ones((2, 16, 16, 8))}, runs=3).fallbacks
 
 
 def test_tensorflows_timeline_reads_the_run_metadata(model, tmp_path, command):

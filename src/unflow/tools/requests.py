@@ -81,6 +81,8 @@ class Caller(Fitter):
         self.files = files
         self.options = Options(threads=threads or available_cpus(), device=devices.chosen(device))
         self.model = Model(files, self.options, goal=goal)
+        # As in the server. Otherwise the back ends that only stand in would be checked and timed.
+        self.model.compilation.settle({})
         super().__init__(self.model.loaded, signature, outputs)
 
     @property

@@ -276,7 +276,7 @@ def _calls(
 def _weigh(
     narrow: Caller, exact: Caller, goal: Goal, requests: Requests | None, limit: int | None, k: int
 ) -> Verification:
-    """Holds a narrow model against the exact one. Both are compiled in full before they are timed."""
+    """Holds a narrow model against the exact one."""
     calibration, notes = narrow.model.calibration, list[str]()
     assert calibration
     if requests is None or requests is goal.calibration.requests:
@@ -286,8 +286,6 @@ def _weigh(
     report = Verification(f"{narrow.model.path} in {goal.precision}", "the exact model", source, notes=notes)
     agreements = collections.defaultdict[tuple[str, str], Agreement](lambda: Agreement(k))
     timings = Timings()
-    for caller in (narrow, exact):
-        caller.model.compilation.settle({})
     for number, (request, call) in enumerate(itertools.islice(calls, limit), 1):
         try:
             repeatable_plan(call.entry, call.values)
