@@ -221,16 +221,12 @@ def erf(x: Value) -> Value:
     return _where(_equal(_abs(z), 4.0), _copysign(1.0, z), _clip(y, -1.0, 1.0))
 
 
-def _erfc_of_positive(z: Value) -> Value:
-    return _polynomial(ERFC, 2.0 / (z + 2.0)) * exp(-z * z)
-
-
 @formula
 def erfc(x: Value) -> Value:
     z = _clip(_abs(x), 0.0, 10.2)
     high = _from_bits(_bits(z) & ~0xFFF)
     lost = high * high - z * z + (z - high) * (z + high)  # In rounding z * z, which exp magnifies.
-    tail = _erfc_of_positive(z) * (1.0 - lost)
+    tail = _polynomial(ERFC, 2.0 / (z + 2.0)) * exp(-z * z) * (1.0 - lost)
     return _where(x < 0, 2.0 - tail, tail)
 
 
@@ -242,12 +238,13 @@ def erfinv(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    tail = _erfc_of_positive(_abs(x * math.sqrt(0.5))) * 0.5
+    scaled = _polynomial([each / 2 for each in ERFC[:-1]], t := math.sqrt(8) / (_abs(x) + math.sqrt(8))) * t
+    tail = scaled * exp_of_nonpositive(x * x * -0.5)
     return x * _where(x < 0, tail, 1.0 - tail)
 
 
 def gelu_by_tanh(x: Value) -> Value:
-    return x * 0.5 * (tanh((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1.0)
+    return x * sigmoid(x * _fma(x * x, GELU_CUBIC * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
 
 
 def rough_gelu(x: Value) -> Value:

@@ -79,7 +79,8 @@ def measure(
         order.append((step, seconds))
         first_values.setdefault(step, (inputs, outputs))
 
-    plan = Plan(block, options, shared, record)
+    plan = Plan(block, options._replace(is_complete=True), shared, record)
+    plan.prepare()
     samples = collections.defaultdict(list)
     for _ in range(runs + 1):
         order.clear()

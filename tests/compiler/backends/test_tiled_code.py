@@ -39,6 +39,13 @@ def check_tiled(build, *inputs):
         check(build, *inputs, shapes=shapes, modes=["tiled"])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("columns", [19, 45, 411])
+def test_long_formulas_reach_each_column(dtype, columns):
+    w = floats(5, columns).astype(dtype)
+    check_tiled(lambda x: tf.nn.silu(x @ w) * tf.cast(x[:, :1] > 0, dtype) + w[0], floats(9, 5).astype(dtype))
+
+
 def dice(x):
     gate = tf.sigmoid(x * 0.7 + 0.1)
     return gate * x + (1 - gate) * x * 0.2

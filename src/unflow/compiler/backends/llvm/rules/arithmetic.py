@@ -121,7 +121,7 @@ _elementwise(on_numpy(np.bitwise_xor), p.INTEGERS, lambda m, x, y: m.binary("xor
 _elementwise(masked, p.INTEGERS, lambda m, x, y: x & y, saves_passes=None)
 _elementwise(p.where, p.BOOLS, lambda m, condition, x, y: m.select(m.value(condition), x, y), saves_passes=2)
 _GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
-_ON_VECTORS: dict[Any, Callable[..., Value]] = {
+ON_VECTORS: dict[Any, Callable[..., Value]] = {
     p.sin: doubles.sin,
     p.cos: doubles.cos,
     p.power: doubles.power_of_float32,
@@ -173,7 +173,7 @@ def _elementary(primitive: Any) -> None:
     @rule(primitive, dtypes=dtypes, only_in_loops=primitive in _RARE)
     def write(m: Machine, *operands: LazyTensor, **params: Any) -> LazyTensor:
         dtype = operands[0].dtype
-        if formula := (_ON_VECTORS if dtype == float32 else _ON_DOUBLES).get(primitive):
+        if formula := (ON_VECTORS if dtype == float32 else _ON_DOUBLES).get(primitive):
             result = m.map(functools.partial(formula, m, **params), dtype, *operands, cost=4)
         else:
             result = m.map(functools.partial(from_c, m, _IN_C[primitive]), dtype, *operands, cost=8)
@@ -181,7 +181,7 @@ def _elementary(primitive: Any) -> None:
         return result
 
 
-for _primitive in _ON_VECTORS | _IN_C:
+for _primitive in ON_VECTORS | _IN_C:
     _elementary(_primitive)
 
 

@@ -83,7 +83,7 @@ def convolution(m: TiledMachine, windows: Windows, w: Weights) -> Callable[[Visi
                     for pixel, total in enumerate(totals):
                         room[pixel, m.ramp(start, lanes)] = total
                 for pixel in m.count(m.smaller(length - block * pixels, pixels)):
-                    for at in m.chunks(outputs, m.lanes):
+                    for at in m.result_columns(0, outputs, outputs, m.lanes):
                         visit([*line, block * pixels + pixel, at], room[pixel, at])
 
     return produce

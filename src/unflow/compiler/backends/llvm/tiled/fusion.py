@@ -18,6 +18,7 @@ from unflow.compiler.backends.llvm.function import Translation
 from unflow.compiler.backends.llvm.ir import Value
 from unflow.compiler.backends.llvm.rules import RULES as SMALL_RULES
 from unflow.compiler.backends.llvm.rules import operands_of
+from unflow.compiler.backends.llvm.rules.arithmetic import ON_VECTORS
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor, inner_axis
 from unflow.compiler.backends.llvm.tiled import integers, live_rows
 from unflow.compiler.backends.llvm.tiled.machine import Slabs, TiledMachine, Tiles, Visit, Weights
@@ -203,8 +204,9 @@ class TiledTranslation(Translation):
                 out[index] = group.current[x]
 
         m.is_rough = group.is_rough
+        m.interleaves = any(x.producer and x.producer.primitive in ON_VECTORS for x in group.formulas)
         group.tiles.each(write)
-        m.is_rough = False
+        m.is_rough = m.interleaves = False
         for x in group.formulas:
             del self._groups[x]
         self.tensors |= needed

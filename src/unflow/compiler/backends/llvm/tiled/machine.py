@@ -25,6 +25,8 @@ _LARGEST_SQUARE, _LONGEST_TRANSPOSED = 8, 2
 _SHORTEST_RUN = 4
 _SHORTEST_LINE = 64
 """An index is worked out by division once for at least this many elements."""
+_MOST_INTERLEAVED = 4
+"""A long formula takes up to so many registers at a time, which keeps the processor's units busy."""
 
 Visit = Callable[[Index, Value], None]
 """Writes the code that uses one vector of a result, given its index."""
@@ -79,6 +81,9 @@ class Weights(LazyTensor):
 
 class TiledMachine(Machine):
     """The first item of the function's `self` is the number of threads that it may use."""
+
+    interleaves = False
+    """Whether the group that is being written has a formula whose steps wait long for one another."""
 
     def __init__(self, shared: Any) -> None:
         super().__init__()
@@ -223,7 +228,7 @@ class TiledMachine(Machine):
             start = piece * span
             for _, outer in self.rows(first, last - first, shape[:axis]):
                 if axis == inner_axis(shape):
-                    for at in self.columns(start, start + span, length, lanes):
+                    for at in self.result_columns(start, start + span, length, lanes):
                         yield *outer, at, *[0] * len(shape[axis + 1 :])
                 else:
                     for at in self.count(self.smaller(start + span, length), start):
@@ -251,6 +256,15 @@ class TiledMachine(Machine):
         if whole < size:
             with self.when(self.value(stop > whole, ir.BOOL)):
                 yield from (at + whole for at in self.chunks(size - whole, lanes))
+
+    def result_columns(self, start: Number, stop: Number, size: Number, lanes: int) -> Iterator[Number]:
+        """As `columns`, for the loop of a group. Its ramps may be wider than `lanes`."""
+        if self.interleaves and type(size) is int and size >= 2 * lanes:
+            wide = min(lanes * _MOST_INTERLEAVED, 1 << size.bit_length() - 1)
+            middle = start + ((self.smaller(stop, size) - start) & -wide)
+            yield from (self.ramp(at, wide) for at in self.count(middle, start, wide))
+            start = middle
+        yield from self.columns(start, stop, size, lanes)
 
     def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
         while half := vector.lanes // 2:

@@ -171,7 +171,7 @@ def multiply(
                 (scaled.places[row], [scaled.terms[row, at] for at in range(3)]) if pairing else (row, [])
             )
             decode = left.decoder and left.decoder(rooms(thread), matrix, row)
-            for columns in m.columns(start, stop, right.columns, right.tile.lanes):
+            for columns in m.result_columns(start, stop, right.columns, right.tile.lanes):
                 total = out[place, columns + -start]
                 total = decode(total, columns) if decode else total
                 visit(matrix, index, columns, pairing.result(total, own, columns) if pairing else total)

@@ -9,13 +9,15 @@ import math
 from collections.abc import Callable
 
 from unflow.compiler.backends.llvm.ir import FLOAT, Number, Value
+from unflow.compiler.backends.llvm.jit import vector_unit
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Tiles, Visit
 from unflow.kernels import formulas
 
 _MOST_CHANNELS = 16
 """A query, and then a result, stays in this many registers."""
-_MOST_KEYS = 512
+_MOST_KEYS, _MOST_KEYS_WITH_SPILLS = 512, 48
+"""The second holds where the channels take more than half of the registers."""
 _SCORES_A_TASK = 2**13
 
 Step = Callable[[Value, Index], Value]
@@ -25,7 +27,8 @@ Step = Callable[[Value, Index], Value]
 def suits(m: TiledMachine, queries: Number, keys: Number, *channels: Number) -> bool:
     if any(type(size) is not int for size in (queries, keys, *channels)):
         return False
-    return 2 * queries > m.lanes and 0 < keys <= _MOST_KEYS and all(0 < n <= _MOST_CHANNELS for n in channels)
+    most_keys = _MOST_KEYS if 2 * max(channels) <= vector_unit().registers else _MOST_KEYS_WITH_SPILLS
+    return 2 * queries > m.lanes and 0 < keys <= most_keys and all(0 < n <= _MOST_CHANNELS for n in channels)
 
 
 def attention(
@@ -47,17 +50,17 @@ def attention(
             return [m.larger(found, peak)]
 
         def add_weight(at: Number, total: Value) -> list[Value]:
-            scores[at, lanes] = found = formulas.exp(scores[at, lanes] - peak)
+            scores[at, lanes] = found = formulas.exp_of_nonpositive(scores[at, lanes] - peak)
             return [total + found]
 
         def add_value(at: Number, *totals: Value) -> list[Value]:
-            found = scores[at, lanes] * share
-            found = weight(found, [row, head, own, at]) if weight else found
+            found = weight(scores[at, lanes] * share, [row, head, own, at]) if weight else scores[at, lanes]
             return [m.intrinsic("fmuladd", found, value[row, at, head, n], x) for n, x in enumerate(totals)]
 
         [peak] = m.fold(add_score, [m.value(-math.inf, FLOAT, m.lanes)], keys)
         share = 1 / m.fold(add_weight, [zeros], keys)[0]
-        return m.fold(add_value, [zeros] * width, keys)
+        totals = m.fold(add_value, [zeros] * width, keys)
+        return totals if weight else [x * share for x in totals]
 
     def produce(visit: Visit) -> None:
         rooms = [m.for_each_thread(size * m.lanes) for size in (keys, width)]

@@ -223,7 +223,7 @@ def convolution(
                 )
                 largest = _peak(m, m.load(peaks.address, m.ramp(tile * m.lanes, m.lanes), INT32))
                 for pixel, place in checked_pixels(corner_of(index), largest, result_peaks.address):
-                    for at in m.columns(start, stop, outputs, m.lanes):
+                    for at in m.result_columns(start, stop, outputs, m.lanes):
                         total = results[*pixel, at + -start]
                         visit([*place, at], total if bias is None else total + bias[at])
 

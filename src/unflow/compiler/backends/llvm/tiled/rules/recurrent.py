@@ -64,6 +64,7 @@ class TiledLayer(Layer):
         right = pack_constant(m, by_gate, units, "matrices", lambda array: array)
         shape = [TALLEST_GROUP + right.tile.rows, right.tile.width]
         rooms = [m.for_each_thread(shape[0] * shape[1]) for _ in gates]
+        lanes = right.tile.width & -right.tile.width  # The gates' long formulas gain by several registers.
 
         def multiply(states: Buffer, time: Number) -> Iterator[tuple[Number, Number, Values]]:
             left = Rows(states.address, units, states.shape[0], units)
@@ -76,7 +77,7 @@ class TiledLayer(Layer):
                         multiply_block(m, out, left, right, gate, (panel, panel + 1), prefetches=False)
                     start = panel * right.tile.width
                     for row in m.count(left.count):
-                        for unit in m.columns(start, start + right.tile.width, units, m.lanes):
+                        for unit in m.columns(start, start + right.tile.width, units, lanes):
                             yield row, unit, [out[row, unit + -start] for out in sums]
 
         return multiply
