@@ -29,6 +29,19 @@ def test_a_row_that_the_whole_batch_shares_is_multiplied_once():
     assert (used["affine"], used["broadcast"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("neighbours", "layers"), [(2, 1), (4, 2)])
+def test_nodes_are_multiplied_before_many_edges_gather_them(neighbours, layers):
+    def build(nodes, ids, edges):
+        ends = tf.gather(nodes, tf.broadcast_to(ids, [tf.shape(nodes)[0], neighbours]))
+        return tf.concat([ends, tf.tile(nodes[:, None, :2], [1, neighbours, 1]) * edges], 2) @ floats(18, 5)
+
+    nodes, ids = floats(6, 16), np.int32([4, 0, 4, 2][:neighbours])
+    nodes[1, 9] = np.nan  # No edge takes it.
+    shapes = [[None, 16], [neighbours], [neighbours, 2]]
+    assert compiled(build, nodes, ids, floats(neighbours, 2), shapes=shapes)["affine"] == layers
+    check(build, nodes, ids + 2, floats(neighbours, 2), shapes=shapes, fails=True)
+
+
 def test_parts_of_unproven_length_must_still_agree():
     def build(user, items):
         return tf.concat([tf.tile(user[:, None], [1, 4, 1]), items], 2) @ floats(19, 5)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,17 +19,18 @@ from unflow.compiler.optimize.registry import broadcasts_into, made_by
 from unflow.compiler.optimize.retrace import Retracer
 from unflow.compiler.optimize.rules.linear import one_hot_ids
 from unflow.dtypes import Array
-from unflow.ir.sizes import same, same_shape
+from unflow.ir.sizes import at_most, same, same_shape
 from unflow.ir.trace import Rewrites
-from unflow.ir.values import Apply, Block, Tensor, is_typed
+from unflow.ir.values import Apply, Block, Tensor, is_staged, is_typed
 from unflow.prims.bags import Column, EmbeddingTable, OneHot, bags, entries_of
 
 _LEAST_WIDTH = 12
 """Fewer inputs are multiplied as fast as their result is added to the others'."""
+_LEAST_REUSE = 3
 
 
 def distribute_products(block: Block, rewrites: Rewrites) -> Block:
-    """`concat([a, b]) @ w -> a @ w[:n] + b @ w[n:]`, where `a` is a broadcast, a one-hot or counts."""
+    """`concat([a, b]) @ w -> a @ w[:n] + b @ w[n:]`, where `a` repeats rows, or is one-hot or counts."""
     layers = (apply for apply in block.walk() if apply.primitive is p.affine)
     return _Distributor(block, rewrites).result() if any(_gains(*each.operands) for each in layers) else block
 
@@ -51,7 +53,7 @@ def _is_cheaper_alone(x: Tensor) -> bool:
         return False
     if counted := made_by(x, bags):
         return any(map(_is_wide_one_hot, counted.params["columns"]))
-    return _repeated(x) is not None or one_hot_ids(x) is not None
+    return _repeated(x) is not None or one_hot_ids(x) is not None or _gather_of_few(x) is not None
 
 
 def _repeated(x: Tensor) -> Tensor | None:
@@ -60,6 +62,17 @@ def _repeated(x: Tensor) -> Tensor | None:
     if source is None or not source.ndim or not same(source.shape[-1], x.shape[-1]):
         return None
     return source if broadcasts_into(x, source) else None
+
+
+def _gather_of_few(x: Tensor) -> Apply | None:
+    """The gather that takes the rows of `x` from fewer computed ones, as edges take those of their nodes."""
+    if not (gather := made_by(x, p.gather_p)):
+        return None
+    source = gather.operands[0]
+    takes_rows = is_staged(source) and gather.params["axis"] < source.ndim - 1
+    return (
+        gather if takes_rows and at_most(_LEAST_REUSE * math.prod(source.shape), math.prod(x.shape)) else None
+    )
 
 
 def _is_wide_one_hot(column: Column) -> bool:
@@ -84,6 +97,9 @@ class _Distributor(Retracer):
             elif counted := made_by(part, bags):
                 terms.append(_picked_rows(counted, rows))
                 dense += _other_bags(counted, rows)
+            elif gather := _gather_of_few(part):
+                source, indices = gather.operands
+                terms.append(p.gather_p(p.affine(source, rows, zeros), indices, **gather.params))
             else:
                 source = _repeated(part)
                 terms.append(p.affine(part if source is None else source, rows, zeros))
