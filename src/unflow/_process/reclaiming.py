@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable
+
+import numpy as np
 
 from unflow._process import gate
 
@@ -24,6 +27,7 @@ _SIMILAR = 4
 _WAIT_SECONDS = 3
 _WORTH_UNPINNING = 32 << 20
 _SMALL_SHARE = 16
+_KEPT_BYTES = 16 << 20
 
 releasers: list[Callable[[], object]] = []
 """Each empties a pool of memory, such as ONNX Runtime's arena."""
@@ -33,6 +37,15 @@ pinning_bytes = 0
 _lock = threading.Lock()
 _largest = 0
 _due: float | None = None
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from shrinking its heap after each call, and growing it again in the next.
+
+    Once it has freed a mapped block, it keeps twice that size (mallopt(3)), unless the user has set a limit.
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
 
 
 def expect(footprint: int) -> None:

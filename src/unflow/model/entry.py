@@ -182,6 +182,7 @@ class Entry:
         own, variants, sampler = self.assumption_for(arrays), self._variants, self.compilation.sampler
         chosen = own if (variant := variants.find(own)) else variants.choose(own)
         variant = variant or variants.compiled(chosen, self._compile)
+        reclaiming.keep_freed_memory()
         if variant.plan and not p.meets_preconditions(variant.plan.block, arrays):
             variant = self._uncompiled(Reason.BEYOND_LIMITS)
         if len(variants.by_layout) >= _MOST_LAYOUTS:

@@ -174,6 +174,8 @@ def dense_bincount(values: Array, size: Array, weights: Array, *, binary: bool) 
 
 @op
 def DenseBincount(values: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool = False) -> Tensor:
+    if values.ndim == weights.ndim == 1 and not binary_output:
+        return bincount(values, size, weights)
     return dense_bincount(values, size, weights, binary=binary_output)
 
 

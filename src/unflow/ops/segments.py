@@ -27,7 +27,7 @@ _LONG_SEGMENT = 16
 _LONG_SUM, _BLOCK = 2**12, 512
 
 
-def _extreme(dtype: DType, combiner: str, *, finite: bool) -> Array:
+def extreme(dtype: DType, combiner: str, *, finite: bool) -> Array:
     """What a minimum or a maximum starts from."""
     if is_integer(dtype):
         return np.array(np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min, dtype)
@@ -38,7 +38,7 @@ def _extreme(dtype: DType, combiner: str, *, finite: bool) -> Array:
 def _reduce(rows: Array, ids: Array, count: int, combiner: str, *, finite: bool = False) -> Array:
     shape = (count, *rows.shape[1:])
     if combiner in ("min", "max"):
-        out = np.full(shape, _extreme(rows.dtype, combiner, finite=finite))
+        out = np.full(shape, extreme(rows.dtype, combiner, finite=finite))
     else:
         out = (np.ones if combiner == "prod" else np.zeros)(shape, rows.dtype)
     combine_into(out, ids, rows, _STEPS[combiner])

@@ -19,15 +19,28 @@ from unflow.compiler.optimize.registry import (
     unreshaped,
 )
 from unflow.compiler.optimize.rules.linear import one_hot_ids
+from unflow.compiler.optimize.rules.partitions import pieces_with_rows, pieces_with_splits
 from unflow.compiler.optimize.rules.ranges import range_given, value_range
-from unflow.compiler.optimize.rules.sparse import fills_rows_evenly, holds_indices, masked_by, selection
+from unflow.compiler.optimize.rules.sparse import (
+    fills_rows_evenly,
+    holds_indices,
+    masked_by,
+    selection,
+    uncast,
+)
 from unflow.dtypes import Array, float32, int64
 from unflow.errors import Origin
 from unflow.ir.sizes import Dim, product, same, same_shape
 from unflow.ir.trace import current_trace
 from unflow.ir.values import Apply, Tensor, Type
-from unflow.ops.counting import dense_bincount, unique
-from unflow.ops.segments import dynamic_partition, dynamic_stitch, segment_reduce, sparse_segment_reduce
+from unflow.ops.counting import dense_bincount, ragged_bincount, unique
+from unflow.ops.segments import (
+    dynamic_partition,
+    dynamic_stitch,
+    segment_reduce,
+    sparse_segment_reduce,
+    unsorted_segment_reduce,
+)
 from unflow.ops.sparse import sparse_fill_empty_rows, sparse_reshape
 from unflow.prims.bags import Column, EmbeddingTable, Entries, OneHot, bags
 from unflow.prims.columns import place
@@ -43,15 +56,6 @@ class LookUp(NamedTuple):
     table: EmbeddingTable
     ids: Tensor
     node: Origin
-
-
-def _uncast(x: Tensor) -> Tensor:
-    source = made_by(x, p.cast)
-    return (
-        source.operands[0]
-        if source and source.operands[0].dtype in p.INTEGERS and x.dtype in p.INTEGERS
-        else x
-    )
 
 
 def is_table(x: Tensor) -> bool:
@@ -114,7 +118,7 @@ def gather_from_shards(*inputs: Tensor) -> Tensor | None:
         (short + (at < extra), shards[0].shape[1]) for at in range(count)
     ]:
         return None
-    row, shard = parts.operands[0], _uncast(parts.operands[1])
+    row, shard = parts.operands[0], uncast(parts.operands[1])
     first = made_by(shard, p.maximum)
     first = made_by(first.operands[0] if first else shard, p.floor_mod, p.floor_divide)
     if first is None or not same_shape((ids := first.operands[0]).shape, places.operands[0].shape):
@@ -135,14 +139,14 @@ def look_up_without_unique(rows: Tensor, indices: Tensor, *, axis: int, natural:
 
     Finding the distinct ids costs more than reading a row twice.
     """
-    distinct = made_by(_uncast(indices), unique)
+    distinct = made_by(uncast(indices), unique)
     found = (
-        _look_up_behind(rows) if distinct and axis == 0 and _uncast(indices) is distinct.outputs[1] else None
+        _look_up_behind(rows) if distinct and axis == 0 and uncast(indices) is distinct.outputs[1] else None
     )
     if (
         not distinct
         or not found
-        or _uncast(found.ids) is not distinct.outputs[0]
+        or uncast(found.ids) is not distinct.outputs[0]
         or distinct.operands[0].ndim != 1
     ):
         return None
@@ -156,9 +160,9 @@ def look_up_without_unique(rows: Tensor, indices: Tensor, *, axis: int, natural:
 @rewrite(p.gather_p)
 def find_without_unique(values: Tensor, indices: Tensor, *, axis: int, natural: bool) -> Tensor | None:
     """`find(table, unique(keys))[positions] -> find(table, keys)`, as for a dynamic embedding."""
-    distinct, found = made_by(_uncast(indices), unique), only_use_of(values, values_at)
+    distinct, found = made_by(uncast(indices), unique), only_use_of(values, values_at)
     rows = found and made_by(found.operands[0], find_rows)
-    if not (distinct and found and rows) or axis or _uncast(indices) is not distinct.outputs[1]:
+    if not (distinct and found and rows) or axis or uncast(indices) is not distinct.outputs[1]:
         return None
     keys, default, table = rows.operands[-1], found.operands[1], rows.params["table"]
     if (packed := made_by(keys, p.pack)) and rows.operands[0] is packed.outputs[0]:
@@ -171,7 +175,7 @@ def find_without_unique(values: Tensor, indices: Tensor, *, axis: int, natural: 
 
 def _filling(segments: Tensor) -> Apply | None:
     """The filling of empty rows whose rows `segments` are."""
-    column = made_by(_uncast(segments), p.gather_p)
+    column = made_by(uncast(segments), p.gather_p)
     if (
         column is None
         or column.params["axis"] != 1
@@ -189,8 +193,8 @@ def _filling(segments: Tensor) -> Apply | None:
 
 def _unfilled(x: Tensor, fill: Apply) -> tuple[Tensor, Any] | None:
     """The values from before the same filling, and the constant that was put in."""
-    other = made_by(_uncast(x), sparse_fill_empty_rows)
-    if other is None or _uncast(x) is not other.outputs[1]:
+    other = made_by(uncast(x), sparse_fill_empty_rows)
+    if other is None or uncast(x) is not other.outputs[1]:
         return None
     indices, values, shape, default = other.operands
     alike = indices is fill.operands[0] and same_shape(p.to_sizes(shape), p.to_sizes(fill.operands[2]))
@@ -254,6 +258,29 @@ def combine_weighted_rows(data: Tensor, segments: Tensor, *, combiner: str) -> T
             return _filled_bag(ones, (weights[0] * weights[0], weights[1] ** 2), fill, "sum")
         if weights and (found := _look_up_behind(rows)):
             return _filled_bag(found, weights, fill, "sum")
+    return None
+
+
+@rewrite(unsorted_segment_reduce)
+def combine_pieces(data: Tensor, rows: Tensor, count: Tensor, *, combiner: str) -> Tensor | None:
+    """`segment_sum(table[ids] * weights, indices[:, 0]) -> bags(table, ids, weights)`.
+
+    A ragged tensor is summed in this way. For its mean, it is divided by such a sum of ones.
+    """
+    is_sum = combiner == "sum" and data.dtype == float32 and data.ndim == 2
+    indices = pieces_with_rows(rows, count) if is_sum else None
+    if indices is None or not same(data.shape[0], rows.shape[0]):
+        return None
+    size = p.to_size(count)
+    if is_uniformly(data, 1):
+        tallies = sparse_bag(size, Column(_ONE, current_trace().node), Entries(None, indices))
+        return p.broadcast_to(tallies, (size, data.shape[1]))
+    product = made_by(data, p.multiply)
+    for vectors, factor in either_way(*product.operands) if product else [(data, None)]:
+        is_weight = factor is None or same_shape(factor.shape, (*rows.shape, 1))
+        if is_weight and same_shape(vectors.shape, data.shape) and (found := _look_up_behind(vectors)):
+            weights = None if factor is None else p.squeeze(factor, 1)
+            return sparse_bag(size, Column(found.table, found.node), Entries(found.ids, indices, weights))
     return None
 
 
@@ -384,12 +411,28 @@ def count_one_hots(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
 @rewrite(dense_bincount)
 def count_in_bags(ids: Tensor, size: Tensor, weights: Tensor, *, binary: bool) -> Tensor | None:
     """`bincount(ids) -> bags(identity, ids)`. Keras encodes categories in this way."""
-    if ids.ndim != 2 or not is_constant(size) or size.ndim or not same(p.size_of(weights), 0):
+    if ids.ndim != 2:
         return None
-    if weights.dtype != float32 or not 0 <= value_range(ids)[1] < size:
+    return _counts(ids.shape[0], Entries(ids), size, weights, binary and not same(ids.shape[1], 1))
+
+
+@rewrite(ragged_bincount)
+def count_pieces(
+    splits: Tensor, ids: Tensor, size: Tensor, weights: Tensor, *, binary: bool
+) -> Tensor | None:
+    """`ragged_bincount(ids) -> bags(identity, ids)`."""
+    if (indices := pieces_with_splits(splits, ids)) is None:
         return None
-    counts = _bag(ids.shape[0], Column(OneHot(size.item()), current_trace().node, strict=True), Entries(ids))
-    return p.minimum(counts, 1) if binary and not same(ids.shape[1], 1) else counts
+    return _counts(splits.shape[0] - 1, Entries(ids, indices), size, weights, binary)
+
+
+def _counts(rows: Dim, entries: Entries, size: Tensor, weights: Tensor, binary: bool) -> Tensor | None:
+    if not is_constant(size) or size.ndim or not same(p.size_of(weights), 0):
+        return None
+    if weights.dtype != float32 or not 0 <= value_range(entries.ids)[1] < size:
+        return None
+    counts = _bag(rows, Column(OneHot(size.item()), current_trace().node, strict=True), entries)
+    return p.minimum(counts, 1) if binary else counts
 
 
 def _merged(parts: Sequence[Apply], offsets: Sequence[int], width: int) -> Tensor:

@@ -13,9 +13,7 @@ from unflow.dtypes import Array, DType, float32
 from unflow.ir.sizes import Dim, Size, exact_quotient, is_natural, same, same_shape
 from unflow.ir.trace import current_trace
 from unflow.ir.values import Primitive, Tensor, Type
-from unflow.ops.counting import bincount
 from unflow.ops.math import Bucketize
-from unflow.ops.ragged_to_dense import ragged_to_dense
 from unflow.ops.searching import search_sorted
 from unflow.ops.sparse import sparse_reshape, sparse_to_dense
 from unflow.prims import text
@@ -26,6 +24,13 @@ from unflow.prims.hashes import hash_bucket
 from unflow.prims.host import host
 from unflow.prims.numerals import format_integers
 from unflow.prims.tables.lookups import look_up
+
+
+def uncast(x: Tensor) -> Tensor:
+    """The integers from which others were cast."""
+    source = made_by(x, p.cast)
+    is_of_integers = source and source.operands[0].dtype in p.INTEGERS and x.dtype in p.INTEGERS
+    return source.operands[0] if source and is_of_integers else x
 
 
 def true_shape(indices: Tensor) -> tuple[Dim, ...] | None:
@@ -212,67 +217,6 @@ def place_unchecked(
         return None
     p.require_at_most(found[-1], sizes[-1], "a row has {} values, and the dense shape allows {}")
     return place(indices, p.from_sizes(sizes), values, default, cuts=False)
-
-
-@rewrite(ragged_to_dense)
-def splits_back_to_rows(
-    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, kinds: tuple[str, ...]
-) -> Tensor | None:
-    """`ragged_to_dense(values, cumsum(bincount(rows))) -> place(indices, values)`.
-
-    Older exports count the row ids to make splits of them.
-    """
-    splits = made_by(parts[0], p.concat_p) if kinds == ("ROW_SPLITS",) else None
-    if (
-        splits is None
-        or len(splits.operands) != 2
-        or not same_shape(splits.operands[0].shape, (1,))
-        or not is_uniformly(splits.operands[0], 0)
-    ):
-        return None
-    sums = made_by(splits.operands[1], p.cumsum)
-    counts = made_by(sums.operands[0], bincount) if sums else None
-    if counts is None or not same(p.size_of(counts.operands[2]), 0) or counts.operands[1].ndim:
-        return None
-    rows = narrowed.operands[0] if (narrowed := made_by(counts.operands[0], p.cast)) else counts.operands[0]
-    return pad_pieces.function(
-        shape, values, default, counts.operands[1], rows, kinds=("FIRST_DIM_SIZE", "VALUE_ROWIDS")
-    )
-
-
-@rewrite(ragged_to_dense)
-def pad_pieces(
-    shape: Tensor, values: Tensor, default: Tensor, *parts: Tensor, kinds: tuple[str, ...]
-) -> Tensor | None:
-    """`ragged_to_dense(values, indices[:, 0]) -> place(indices, values)`.
-
-    The pieces of a split already know their columns.
-    """
-    rows = made_by(parts[-1], p.gather_p) if kinds == ("FIRST_DIM_SIZE", "VALUE_ROWIDS") else None
-    if (
-        rows is None
-        or rows.params["axis"] != 1
-        or rows.operands[1].ndim
-        or not is_uniformly(rows.operands[1], 0)
-    ):
-        return None
-    indices = rows.operands[0]
-    found = None if made_by(indices, p.argwhere) else true_shape(indices)
-    if (
-        found is None
-        or default.ndim
-        or values.dtype.hasobject
-        or not same_shape(values.shape, indices.shape[:1])
-    ):
-        return None
-    if not is_constant(shape) or shape.shape not in ((), (2,)) or shape.min() < -1 or shape.flat[0] != -1:
-        return None
-    if parts[0].ndim or not same(p.to_size(parts[0]), found[0]):
-        return None
-    width = shape.item(-1)
-    return place(
-        indices, p.from_sizes([found[0], found[1] if width < 0 else width]), values, default, cuts=width >= 0
-    )
 
 
 def first_column(indices: Tensor) -> Tensor | None:

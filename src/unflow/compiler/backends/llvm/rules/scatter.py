@@ -11,10 +11,12 @@ from unflow.compiler.backends.llvm.machine import Machine, suits_vectors
 from unflow.compiler.backends.llvm.rules.arithmetic import floored, maximum, minimum
 from unflow.compiler.backends.llvm.rules.movement import clamped, divided, is_short, reshaped
 from unflow.compiler.backends.llvm.rules.registry import rule
-from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor, is_one, item, items
+from unflow.compiler.backends.llvm.tensors import KINDS, Buffer, Index, LazyTensor, is_one, item, items
+from unflow.ir.sizes import same
 from unflow.ir.values import Tensor, is_staged
 from unflow.ops import scatter as ops
-from unflow.ops.segments import dynamic_stitch, unsorted_segment_reduce
+from unflow.ops.counting import bincount
+from unflow.ops.segments import dynamic_stitch, extreme, unsorted_segment_reduce
 
 _VALUES = p.NUMBERS | p.BOOLS
 _COMBINERS: dict[str, Callable[[Machine, Value, Value], Value]] = {
@@ -99,20 +101,40 @@ def scatter_wrapped(
     return out
 
 
-def _sums_segments(data: Tensor, ids: Tensor, count: Tensor, *, combiner: str) -> bool:
+def _are_segments(data: Tensor, ids: Tensor, count: Tensor, *, combiner: str) -> bool:
     fits = ids.ndim <= data.ndim and not count.ndim and count.dtype in p.INTEGERS
-    return fits and combiner == "sum" and _can_combine(data, ids, data, "add")
+    return fits and _can_combine(data, ids, data, "add" if combiner == "sum" else combiner)
 
 
-@rule(unsorted_segment_reduce, when=_sums_segments, only_in_loops=True)
-def sum_segments(
+@rule(unsorted_segment_reduce, when=_are_segments, only_in_loops=lambda data, *_, **__: data.ndim != 2)
+def reduce_segments(
     m: Machine, data: LazyTensor, ids: LazyTensor, count: LazyTensor, *, combiner: str
 ) -> LazyTensor:
     _require_shape(m, ids, data.shape[: ids.ndim])
-    out, ids = m.zeros([*items(count), *data.shape[ids.ndim :]], data.dtype), m.stored(ids)
+    shape, ids = [*items(count), *data.shape[ids.ndim :]], m.stored(ids)
+    if combiner == "sum":
+        out = m.zeros(shape, data.dtype)
+    else:
+        first = extreme(data.dtype, combiner, finite=True).item()
+        out = m.full(shape, m.value(first, KINDS[data.dtype]), data.dtype)
     for index in m.each(ids.shape):
         with m.when((segment := item(ids, index)) >= 0):
-            _combine(m, out, [m.larger(segment, 0)], data, index, "add")
+            _combine(m, out, [m.larger(segment, 0)], data, index, "add" if combiner == "sum" else combiner)
+    return out
+
+
+def _only_counts(values: Tensor, size: Tensor, weights: Tensor) -> bool:
+    is_plain = values.ndim == 1 and not size.ndim and size.dtype in p.INTEGERS
+    return is_plain and weights.dtype in p.INTEGERS and same(p.size_of(weights), 0)
+
+
+@rule(bincount, dtypes=p.INTEGERS, when=_only_counts)
+def count_values(m: Machine, values: LazyTensor, size: LazyTensor, weights: LazyTensor) -> LazyTensor:
+    out = m.zeros(items(size), weights.dtype)
+    for at in m.count(values.size):
+        m.require((value := item(values, at)) >= 0)
+        with m.when(m.within(value, out.size)):
+            out[value] = out[value] + 1
     return out
 
 

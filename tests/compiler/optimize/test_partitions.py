@@ -1,0 +1,80 @@
+"""Ragged tensors that come from a split take their rows from it, and their look-ups become bags."""
+
+import numpy as np
+import pytest
+import tf_keras
+from oracle import check, compiled, floats, strings, tf
+
+LISTS = strings([b"a b", b"", b"zebra a a c", b"b", b""])
+TABLE = floats(9, 3)
+SLOW = "argwhere", "bincount", "ragged_bincount", "ragged_coordinates", "ragged_fill_empty_rows", "unpack"
+
+
+def ids_of(lists):
+    return tf.strings.to_hash_bucket_fast(tf.strings.split(lists), 9)
+
+
+def sparse_look_up(lists):
+    words = tf.strings.split(lists).to_sparse()
+    ids = words.with_values(tf.strings.to_hash_bucket_fast(words.values, 9))
+    return tf.nn.safe_embedding_lookup_sparse(TABLE, ids)
+
+
+def weighted_sum(lists):
+    ids = ids_of(lists)
+    rows = tf.gather(TABLE, ids.values) * tf.cast(ids.values - 4, tf.float32)[:, None]
+    return tf.reduce_sum(ids.with_values(rows), 1)
+
+
+BAGS = {
+    "sparse": sparse_look_up,
+    "ragged": lambda lists: tf.nn.safe_embedding_lookup_sparse(TABLE, ids_of(lists), combiner="sqrtn"),
+    "sum": lambda lists: tf.reduce_sum(tf.gather(TABLE, ids_of(lists)), 1),
+    "mean": lambda lists: tf.reduce_mean(tf.gather(TABLE, ids_of(lists)), 1),
+    "weighted": weighted_sum,
+    "counts": lambda lists: tf_keras.layers.CategoryEncoding(9, "count")(ids_of(lists)),
+    "multi-hot": lambda lists: tf_keras.layers.CategoryEncoding(9, "multi_hot")(ids_of(lists)),
+}
+
+
+@pytest.mark.parametrize("build", BAGS.values(), ids=BAGS)
+def test_a_look_up_of_pieces_is_a_bag(build):
+    used = compiled(build, LISTS)
+    assert used["joined_bags"] == 1
+    assert not any(used[name] for name in (*SLOW, "unsorted_segment_reduce"))
+
+
+@pytest.mark.parametrize("name", ["sparse", "sum", "mean", "counts"])
+@pytest.mark.parametrize("rows", [0, 2])
+def test_no_row_has_a_piece(name, rows):
+    check(BAGS[name], strings([b""] * rows), shapes=[[None]], fails=...)
+
+
+def test_an_id_outside_the_table_fails_the_sum():
+    check(lambda lists: tf.reduce_sum(tf.gather(TABLE[:2], ids_of(lists)), 1), LISTS, fails=True)
+
+
+def test_each_row_is_repeated_for_its_pieces():
+    def build(lists):
+        lengths = tf.strings.length(lists)[:, None] * [1, 2]
+        return tf.repeat(lengths, tf.strings.split(lists).row_lengths(), 0)
+
+    assert not compiled(build, LISTS)["argwhere"]
+
+
+@pytest.mark.parametrize("reduce", [tf.reduce_sum, tf.reduce_max, tf.reduce_min])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_ragged_rows_are_reduced_in_machine_code(reduce, dtype):
+    def build(values, rows):
+        return reduce(tf.RaggedTensor.from_value_rowids(values, rows, 5, validate=False), 1)
+
+    values = (floats(6, 11) * 9).astype(dtype)
+    check(build, values, np.int64([0, 0, 2, 2, 2, 3]), shapes=[[None, 11], [None]], modes=["machine"])
+
+
+@pytest.mark.parametrize("last", [1, 7, -1])
+def test_machine_code_drops_large_values_and_refuses_negative_ones(last):
+    def build(x):
+        return tf.raw_ops.Bincount(arr=x, size=4, weights=np.int64([]))
+
+    check(build, np.int32([3, 0, 3, last]), shapes=[[None]], modes=["machine"], fails=last < 0)
