@@ -158,6 +158,9 @@ JOINED = {
         (y := ids(words(text)).to_tensor()[:, :4]), [[0, 0], [0, 4 - tf.shape(y)[1]]]
     ),
     "ragged mean": lambda full: tf.reduce_mean(tf.gather(TABLE, ids(words(full))), 1),
+    "sparse pieces": lambda text: tf.nn.safe_embedding_lookup_sparse(TABLE, ids(words(text)).to_sparse()),
+    "ragged pieces": lambda text: tf.nn.safe_embedding_lookup_sparse(TABLE, ids(words(text))),
+    "counted pieces": lambda text: tf_keras.layers.CategoryEncoding(len(TABLE), "count")(ids(words(text))),
     "n-grams": lambda text: tf.reduce_sum(ids(tf.strings.ngrams(words(text), 2)), 1),
     "sparse sum": lambda sparse: tf.sparse.reduce_sum(sparse, 1),
     "sparse look-up": lambda sparse: tf.nn.safe_embedding_lookup_sparse(TABLE, sparse),

@@ -24,7 +24,7 @@ from unflow.prims.host import host
 _STEPS = {"sum": "add", "mean": "add", "prod": "mul", "min": "min", "max": "max"}
 _RUN_STEPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _LONG_SEGMENT = 16
-_LONG_SUM, _BLOCK = 2**12, 512
+LONG_SUM, _BLOCK = 2**12, 512
 
 
 def extreme(dtype: DType, combiner: str, *, finite: bool) -> Array:
@@ -47,7 +47,7 @@ def _reduce(rows: Array, ids: Array, count: int, combiner: str, *, finite: bool 
 
 def _add_sorted(out: Array, ids: Array, rows: Array, sources: Array | None = None) -> None:
     """Adds each row to its segment. Long segments are summed in blocks, which keeps them accurate."""
-    if out.dtype == float32 and len(ids) > _LONG_SUM and (ids[_LONG_SUM:] == ids[:-_LONG_SUM]).any():
+    if out.dtype == float32 and len(ids) > LONG_SUM and (ids[LONG_SUM:] == ids[:-LONG_SUM]).any():
         firsts, blocks = runs(ids + np.arange(len(ids)) // _BLOCK)
         subtotals = np.zeros((len(firsts), *out.shape[1:]), float32)
         combine_into(subtotals, blocks, rows, "add", sources)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -96,16 +97,18 @@ def _operation_types(*inputs: Tensor) -> list[Type]:
     return sparse_types(inputs[0], inputs[0].ndim)
 
 
+def operands_of_sets(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Each is one dense tensor or the three parts of a sparse one. A dense one comes first."""
+    cut = 3 if len(inputs) == 6 else 1
+    return inputs[:cut], inputs[cut:]
+
+
 @host(_operation_types)
 def combine_sets(*inputs: Array, operation: str, validate: bool) -> Sparse:
-    """Apply a set operation to each pair of rows.
-
-    Each operand is one dense tensor or the three parts of a sparse one. A dense one comes first.
-    """
-    cut = 3 if len(inputs) == 6 else 1
+    """Apply a set operation to each pair of rows."""
     a, b = (
         _dense_rows(parts[0]) if len(parts) == 1 else _sparse_rows(parts[0], parts[1], parts[2], validate)
-        for parts in (inputs[:cut], inputs[cut:])
+        for parts in operands_of_sets(inputs)
     )
     if a.shape != b.shape:
         raise Error(f"the sets are arranged in different shapes, {a.shape} and {b.shape}")

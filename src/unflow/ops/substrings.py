@@ -30,7 +30,7 @@ def _per_span(data: Array, spans: Array, *, kernel: Kernel) -> Array:
 
 
 @host(lambda spans: Type(int32, type_of(spans).shape), source_axes=span_axes)
-def _byte_lengths(spans: Array) -> Array:
+def byte_lengths(spans: Array) -> Array:
     return length_of(spans).astype(int32)
 
 
@@ -38,7 +38,7 @@ def _byte_lengths(spans: Array) -> Array:
 def StringLength(x: Tensor, *, unit: str = "BYTE") -> Tensor:
     data, spans = p.pack(x)
     if unit == "BYTE":
-        return _byte_lengths(spans)
+        return byte_lengths(spans)
     return p.cast(_per_span(data, spans, kernel=substrings.count_characters), int32)
 
 

@@ -1,6 +1,5 @@
 """Ragged tensors that come from a split take their rows from it, and their look-ups become bags."""
 
-import numpy as np
 import pytest
 import tf_keras
 from oracle import check, compiled, floats, strings, tf
@@ -62,19 +61,11 @@ def test_each_row_is_repeated_for_its_pieces():
     assert not compiled(build, LISTS)["argwhere"]
 
 
-@pytest.mark.parametrize("reduce", [tf.reduce_sum, tf.reduce_max, tf.reduce_min])
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
-def test_ragged_rows_are_reduced_in_machine_code(reduce, dtype):
-    def build(values, rows):
-        return reduce(tf.RaggedTensor.from_value_rowids(values, rows, 5, validate=False), 1)
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_a_sparse_matrix_is_summed_by_its_rows(keepdims):
+    def build(lists):
+        words = tf.compat.v1.string_split(lists)
+        lengths = words.with_values(tf.cast(tf.strings.length(words.values), tf.float32))
+        return tf.sparse.reduce_sum(lengths, -1, keepdims)
 
-    values = (floats(6, 11) * 9).astype(dtype)
-    check(build, values, np.int64([0, 0, 2, 2, 2, 3]), shapes=[[None, 11], [None]], modes=["machine"])
-
-
-@pytest.mark.parametrize("last", [1, 7, -1])
-def test_machine_code_drops_large_values_and_refuses_negative_ones(last):
-    def build(x):
-        return tf.raw_ops.Bincount(arr=x, size=4, weights=np.int64([]))
-
-    check(build, np.int32([3, 0, 3, last]), shapes=[[None]], modes=["machine"], fails=last < 0)
+    assert not compiled(build, LISTS)["sparse_reduce"]

@@ -80,6 +80,7 @@ RULES = (
     sparse.gather_all,
     sparse.reshape_known_shape,
     sparse.place_unchecked,
+    sparse.sum_rows,
     partitions.splits_back_to_lengths,
     partitions.longest_row,
     partitions.repeat_by_rows,

@@ -15,7 +15,9 @@ from unflow.ir.trace import current_trace
 from unflow.ir.values import Primitive, Tensor, Type
 from unflow.ops.math import Bucketize
 from unflow.ops.searching import search_sorted
+from unflow.ops.segments import unsorted_segment_reduce
 from unflow.ops.sparse import sparse_reshape, sparse_to_dense
+from unflow.ops.sparse_math import sparse_reduce
 from unflow.prims import text
 from unflow.prims.columns import place
 from unflow.prims.crosses import hashed_cross, sparse_row_splits
@@ -217,6 +219,26 @@ def place_unchecked(
         return None
     p.require_at_most(found[-1], sizes[-1], "a row has {} values, and the dense shape allows {}")
     return place(indices, p.from_sizes(sizes), values, default, cuts=False)
+
+
+@rewrite(sparse_to_dense)
+def sum_rows(
+    indices: Tensor, shape: Tensor, sums: Tensor, default: Tensor, *, validate: bool
+) -> Tensor | None:
+    """`sparse_to_dense(sparse_sum(matrix, 1)) -> segment_sum(values, rows)`."""
+    summed, flat = made_by(indices, sparse_reduce), made_by(sums, p.reshape_p)
+    if not summed or not flat or summed.params["largest"] or not is_uniformly(default, 0):
+        return None
+    source, values, sizes, axes = summed.operands
+    is_whole = shape is summed.outputs[2] and flat.operands[0] is summed.outputs[1]
+    is_by_row = is_constant(axes) and axes.ndim <= 1 and axes.ravel().tolist() in ([1], [-1])
+    fits = holds_indices(source, sizes) and same_shape(source.shape, (*values.shape, 2))
+    # The rows of a dense matrix may be so long that a running sum loses digits.
+    if not (is_whole and is_by_row and fits and values.dtype in p.FLOATS) or made_by(source, p.argwhere):
+        return None
+    rows = p.to_sizes(sizes)[0]
+    totals = unsorted_segment_reduce(values, p.take(source, 0, 1), p.scalar(rows), combiner="sum")
+    return totals[:, None] if summed.params["keep_dims"] else totals
 
 
 def first_column(indices: Tensor) -> Tensor | None:

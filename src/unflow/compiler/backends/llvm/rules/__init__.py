@@ -14,6 +14,8 @@ from unflow.compiler.backends.llvm.rules import (  # noqa: F401
     recurrent,
     reductions,
     scatter,
+    segments,
+    sets,
     sparse,
     strings,
 )

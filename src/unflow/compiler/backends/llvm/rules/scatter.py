@@ -11,12 +11,10 @@ from unflow.compiler.backends.llvm.machine import Machine, suits_vectors
 from unflow.compiler.backends.llvm.rules.arithmetic import floored, maximum, minimum
 from unflow.compiler.backends.llvm.rules.movement import clamped, divided, is_short, reshaped
 from unflow.compiler.backends.llvm.rules.registry import rule
-from unflow.compiler.backends.llvm.tensors import KINDS, Buffer, Index, LazyTensor, is_one, item, items
-from unflow.ir.sizes import same
+from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor, is_one, item, items
 from unflow.ir.values import Tensor, is_staged
 from unflow.ops import scatter as ops
-from unflow.ops.counting import bincount
-from unflow.ops.segments import dynamic_stitch, extreme, unsorted_segment_reduce
+from unflow.ops.segments import dynamic_stitch
 
 _VALUES = p.NUMBERS | p.BOOLS
 _COMBINERS: dict[str, Callable[[Machine, Value, Value], Value]] = {
@@ -28,12 +26,12 @@ _COMBINERS: dict[str, Callable[[Machine, Value, Value], Value]] = {
 }
 
 
-def _require_shape(m: Machine, x: LazyTensor, shape: Index) -> None:
+def require_shape(m: Machine, x: LazyTensor, shape: Index) -> None:
     for size, wanted in zip(x.shape, shape, strict=True):
         m.require_equal(size, wanted)
 
 
-def _combine(m: Machine, out: Buffer, place: Index, updates: LazyTensor, index: Index, how: str) -> None:
+def combine(m: Machine, out: Buffer, place: Index, updates: LazyTensor, index: Index, how: str) -> None:
     """Combine `updates[index]` into `out[place]`, which must be inside."""
     for at, size in zip(place, out.shape):
         m.require(m.within(at, size))
@@ -42,7 +40,7 @@ def _combine(m: Machine, out: Buffer, place: Index, updates: LazyTensor, index: 
         out[*place, *inner] = update if how == "update" else _COMBINERS[how](m, out[*place, *inner], update)
 
 
-def _can_combine(x: Tensor, indices: Tensor, updates: Tensor, how: str) -> bool:
+def can_combine(x: Tensor, indices: Tensor, updates: Tensor, how: str) -> bool:
     is_known = how == "update" or (how in _COMBINERS and x.dtype in p.NUMBERS)
     return is_known and indices.dtype in p.INTEGERS and updates.dtype == x.dtype
 
@@ -55,16 +53,16 @@ def _has_places(rank: int, indices: Tensor, updates: Tensor) -> bool:
 
 def _scatter_into(m: Machine, out: Buffer, indices: LazyTensor, updates: LazyTensor, how: str) -> Buffer:
     *outer, depth = indices.shape
-    _require_shape(m, updates, (*outer, *out.shape[depth:]))
+    require_shape(m, updates, (*outer, *out.shape[depth:]))
     m.decline_unless(out.size > 0)  # Some updates of an empty tensor are errors.
     indices = m.stored(indices)
     for index in m.each(outer):
-        _combine(m, out, [item(indices, (*index, axis)) for axis in range(depth)], updates, index, how)
+        combine(m, out, [item(indices, (*index, axis)) for axis in range(depth)], updates, index, how)
     return out
 
 
 def _is_plain_scatter(x: Tensor, indices: Tensor, updates: Tensor, *, how: str, skip_bad: bool) -> bool:
-    return not skip_bad and _has_places(x.ndim, indices, updates) and _can_combine(x, indices, updates, how)
+    return not skip_bad and _has_places(x.ndim, indices, updates) and can_combine(x, indices, updates, how)
 
 
 @rule(ops.scatter_nd, dtypes=_VALUES, when=_is_plain_scatter, updates=True)
@@ -76,7 +74,7 @@ def scatter(
 
 def _is_plain_sum(indices: Tensor, updates: Tensor, shape: Tensor, *, skip_bad: bool) -> bool:
     fits = is_short(shape) and shape.dtype in p.INTEGERS and _has_places(shape.shape[0], indices, updates)
-    return fits and not skip_bad and _can_combine(updates, indices, updates, "add")
+    return fits and not skip_bad and can_combine(updates, indices, updates, "add")
 
 
 @rule(ops.scatter_into_zeros, when=_is_plain_sum, only_in_loops=True)
@@ -87,54 +85,17 @@ def scatter_into_zeros(
 
 
 def _has_rows(x: Tensor, indices: Tensor, updates: Tensor, *, how: str) -> bool:
-    return indices.ndim == 1 and updates.ndim == x.ndim > 0 and _can_combine(x, indices, updates, how)
+    return indices.ndim == 1 and updates.ndim == x.ndim > 0 and can_combine(x, indices, updates, how)
 
 
 @rule(ops.scatter_wrapped, dtypes=_VALUES, when=_has_rows, updates=True, only_in_loops=True)
 def scatter_wrapped(
     m: Machine, x: LazyTensor, indices: LazyTensor, updates: LazyTensor, *, how: str
 ) -> LazyTensor:
-    _require_shape(m, updates, (indices.size, *x.shape[1:]))
+    require_shape(m, updates, (indices.size, *x.shape[1:]))
     out = m.writable(x)
     for at in m.count(indices.size):
-        _combine(m, out, [floored(m, item(indices, at), x.shape[0])[1]], updates, [at], how)
-    return out
-
-
-def _are_segments(data: Tensor, ids: Tensor, count: Tensor, *, combiner: str) -> bool:
-    fits = ids.ndim <= data.ndim and not count.ndim and count.dtype in p.INTEGERS
-    return fits and _can_combine(data, ids, data, "add" if combiner == "sum" else combiner)
-
-
-@rule(unsorted_segment_reduce, when=_are_segments, only_in_loops=lambda data, *_, **__: data.ndim != 2)
-def reduce_segments(
-    m: Machine, data: LazyTensor, ids: LazyTensor, count: LazyTensor, *, combiner: str
-) -> LazyTensor:
-    _require_shape(m, ids, data.shape[: ids.ndim])
-    shape, ids = [*items(count), *data.shape[ids.ndim :]], m.stored(ids)
-    if combiner == "sum":
-        out = m.zeros(shape, data.dtype)
-    else:
-        first = extreme(data.dtype, combiner, finite=True).item()
-        out = m.full(shape, m.value(first, KINDS[data.dtype]), data.dtype)
-    for index in m.each(ids.shape):
-        with m.when((segment := item(ids, index)) >= 0):
-            _combine(m, out, [m.larger(segment, 0)], data, index, "add" if combiner == "sum" else combiner)
-    return out
-
-
-def _only_counts(values: Tensor, size: Tensor, weights: Tensor) -> bool:
-    is_plain = values.ndim == 1 and not size.ndim and size.dtype in p.INTEGERS
-    return is_plain and weights.dtype in p.INTEGERS and same(p.size_of(weights), 0)
-
-
-@rule(bincount, dtypes=p.INTEGERS, when=_only_counts)
-def count_values(m: Machine, values: LazyTensor, size: LazyTensor, weights: LazyTensor) -> LazyTensor:
-    out = m.zeros(items(size), weights.dtype)
-    for at in m.count(values.size):
-        m.require((value := item(values, at)) >= 0)
-        with m.when(m.within(value, out.size)):
-            out[value] = out[value] + 1
+        combine(m, out, [floored(m, item(indices, at), x.shape[0])[1]], updates, [at], how)
     return out
 
 
@@ -155,9 +116,9 @@ def stitch(m: Machine, *inputs: LazyTensor) -> LazyTensor:
         [last] = m.fold(lambda at, held, x=x: [m.larger(item(x.flat(), at), held)], [last], x.size)
     out = m.zeros([last + 1, *inner], data[0].dtype)
     for x, rows in zip(indices, data):
-        _require_shape(m, rows, (*x.shape, *inner))
+        require_shape(m, rows, (*x.shape, *inner))
         for index in m.each(x.shape):
-            _combine(m, out, [item(x, index)], rows, index, "update")
+            combine(m, out, [item(x, index)], rows, index, "update")
     return out
 
 
@@ -268,5 +229,5 @@ def _is_slice(shape: Tensor, begin: Tensor, end: Tensor, strides: Tensor, dy: Te
 def slice_into_zeros(m: Machine, shape: LazyTensor, *operands: LazyTensor, **masks: int) -> LazyTensor:
     out = m.zeros(items(shape), operands[3].dtype)
     ranges, sizes = _slice_of(m, out.shape, operands[:3], masks)
-    _require_shape(m, operands[3], sizes)
+    require_shape(m, operands[3], sizes)
     return _put(m, out, ranges, operands[3].with_shape(sizes))

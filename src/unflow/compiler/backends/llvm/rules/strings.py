@@ -8,7 +8,7 @@ import numpy as np
 
 from unflow import prims as p
 from unflow.compiler.backends.llvm import boundary
-from unflow.compiler.backends.llvm.ir import Number, Value
+from unflow.compiler.backends.llvm.ir import INT32, Number, Value
 from unflow.compiler.backends.llvm.machine import Machine
 from unflow.compiler.backends.llvm.rules.arithmetic import cast
 from unflow.compiler.backends.llvm.rules.reductions import cumsum
@@ -23,6 +23,7 @@ from unflow.kernels.strings.farmhash import hash_runs
 from unflow.kernels.strings.spans import length_of, span
 from unflow.kernels.tables import FREE, probe
 from unflow.ops.numerals import format_decimals
+from unflow.ops.substrings import byte_lengths
 from unflow.prims import hashes, numerals, text
 from unflow.prims.columns import hash_columns, parse_columns
 from unflow.prims.tables import lookups
@@ -219,3 +220,8 @@ def parse_numbers(
         [left] = m.run(numeral_kernels.read_floats, data, spans, dtype == float32, out)
     m.decline_unless(m.equal(left, 0))
     return cast(m, out, dtype=dtype)
+
+
+@rule(byte_lengths)
+def lengths(m: Machine, spans: LazyTensor) -> LazyTensor:
+    return m.map(lambda x: m.change("trunc", length_of(x), INT32), int32, spans)
