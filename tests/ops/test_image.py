@@ -1,3 +1,4 @@
+import functools
 import itertools
 import types
 
@@ -350,7 +351,9 @@ def test_combined_suppression_breaks_ties_as_tensorflow_does(count, classes):
         rng.random((2, count, 1, 4), np.float32),
         np.float32(rng.integers(0, 4, (2, count, classes))),
     )
-    check(lambda boxes, scores: tf.image.combined_non_max_suppression(boxes, scores, 30, 50), boxes, scores)
+    for least in (-np.inf, 2):
+        suppress = functools.partial(tf.image.combined_non_max_suppression, score_threshold=least)
+        check(lambda boxes, scores, suppress=suppress: suppress(boxes, scores, 30, 50), boxes, scores)
 
 
 @pytest.mark.parametrize(

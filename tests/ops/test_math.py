@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import check, strings, tf
+from oracle import as_model, check, strings, tf
 from tensors import FLOATS, INTEGERS, arrays, broadcasting, shapes, tensors
 
 raw = tf.raw_ops
@@ -167,3 +167,14 @@ def test_a_cumulative_logsumexp_goes_on_after_nan(axis):
 @pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
 def test_nan_and_numbers_out_of_range_are_cast_as_on_x86(dtype):
     check(lambda x: tf.cast(x, dtype), np.float32([np.nan, np.inf, -np.inf, 3e9, -1e19, 1e19, -1.5] * 5))
+
+
+@pytest.mark.parametrize("odd", [0, complex(-np.inf, np.nan), 95 + 0j])
+def test_many_complex_numbers_have_their_exponentials_and_angles(odd):
+    parts = np.random.default_rng(0).normal(size=(2, 40_000)) * [[1], [30]]
+    z = np.complex64(parts[0] + 1j * parts[1])
+    z[7] = odd
+    call = as_model(lambda z: [tf.exp(z), tf.math.angle(z)], (tf.complex64, [None]), mode="default")
+    with np.errstate(all="ignore"):
+        for got, want in zip(call(z), [np.exp(np.complex128(z)), np.angle(np.complex128(z))]):
+            np.testing.assert_allclose(got, want.astype(got.dtype), rtol=1e-6)

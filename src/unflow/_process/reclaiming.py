@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import threading
 import time
@@ -27,7 +26,8 @@ _SIMILAR = 4
 _WAIT_SECONDS = 3
 _WORTH_UNPINNING = 32 << 20
 _SMALL_SHARE = 16
-_KEPT_BYTES = 16 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 8 << 20, 31 << 20
+"""glibc learns from blocks of up to 32 MiB."""
 
 releasers: list[Callable[[], object]] = []
 """Each empties a pool of memory, such as ONNX Runtime's arena."""
@@ -35,17 +35,18 @@ pinning_bytes = 0
 """A result that is smaller than this must be copied. It could keep a far larger block of an arena alive."""
 
 _lock = threading.Lock()
-_largest = 0
+_largest = _freed_block = 0
 _due: float | None = None
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Stop glibc from shrinking its heap after each call, and growing it again in the next.
+def keep_freed_memory(footprint: int) -> None:
+    """Stop glibc from shrinking its heap after each call of so many bytes, and growing it again in the next.
 
     Once it has freed a mapped block, it keeps twice that size (mallopt(3)), unless the user has set a limit.
     """
-    np.empty(_KEPT_BYTES // 2, np.uint8)
+    global _freed_block
+    if (size := _LARGEST_BLOCK if footprint >= NOTABLE_BYTES else _SMALLEST_BLOCK) > _freed_block:
+        np.empty(_freed_block := size, np.uint8)
 
 
 def expect(footprint: int) -> None:

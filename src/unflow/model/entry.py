@@ -182,7 +182,6 @@ class Entry:
         own, variants, sampler = self.assumption_for(arrays), self._variants, self.compilation.sampler
         chosen = own if (variant := variants.find(own)) else variants.choose(own)
         variant = variant or variants.compiled(chosen, self._compile)
-        reclaiming.keep_freed_memory()
         if variant.plan and not p.meets_preconditions(variant.plan.block, arrays):
             variant = self._uncompiled(Reason.BEYOND_LIMITS)
         if len(variants.by_layout) >= _MOST_LAYOUTS:
@@ -195,6 +194,7 @@ class Entry:
             specialize = functools.partial(self._specialized, variant, own)
             serving = self.recurring.variant_for(layout, variant, specialize)
         route = self._suited(serving, chosen, arrays), serving.footprint.bytes_for(arrays)
+        reclaiming.keep_freed_memory(route[1])
         self.varying_bytes = variant.footprint.bytes_for(arrays) - variant.footprint.fixed
         # A call that is not remembered comes here again, to ask for room or to be sampled.
         if chosen is own and not (sampler and sampler(self, variant, arrays)):

@@ -47,6 +47,9 @@ def constant(value: Any, dtype: DType) -> Tensor:
     return cast(scalar(value), dtype) if isinstance(value, Size) else np.array(value, dtype)
 
 
+_MANY_COMPLEX = 512
+
+
 class Elementwise(Primitive):
     """A primitive that computes each element of its result from those at the same place in its operands.
 
@@ -206,6 +209,19 @@ def _power(x: Array, y: Array) -> Array:
     return np.power(x, y)
 
 
+_real_exp = with_kernel(np.exp, elementary.exp)
+
+
+def _exp(x: Array) -> Array:
+    """NumPy takes complex numbers one at a time, and the sines of float32 a vector at a time."""
+    if x.dtype != dtypes.complex64 or x.size < _MANY_COMPLEX:
+        return _real_exp(x)
+    size, angle, result = _real_exp(x.real), np.ascontiguousarray(x.imag), np.empty(x.shape, x.dtype)
+    np.multiply(size, np.cos(angle), out=result.real)
+    np.multiply(size, np.sin(angle), out=result.imag)
+    return result if np.isfinite(result.view(dtypes.float32)).all() else np.exp(x)
+
+
 def _leaky_relu(x: Array, *, alpha: float) -> Array:
     return selected(x > 0, x, x * np.array(alpha, x.dtype))
 
@@ -242,7 +258,7 @@ clip = Elementwise("clip", _clip, keeps_finite=True)
 
 _of_floats = functools.partial(Elementwise, needs_floats=True)
 sqrt = _of_floats("sqrt", np.sqrt)
-exp = _of_floats("exp", with_kernel(np.exp, elementary.exp))
+exp = _of_floats("exp", _exp)
 log = _of_floats("log", with_kernel(np.log, elementary.log))
 log1p = _of_floats("log1p", through_float32(with_kernel(np.log1p, elementary.log1p)))
 expm1 = _of_floats("expm1", through_float32(with_kernel(np.expm1, elementary.expm1)))

@@ -99,6 +99,14 @@ def test_reductions_keep_nan(alone, axes):
     check_alone(lambda x: [each(x, axes) for each in (tf.reduce_sum, tf.reduce_mean, tf.reduce_max)], x)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("width", [1, 3, 21, 70])
+def test_the_first_of_equal_extremes_is_found(alone, dtype, width):
+    x = np.rint(floats(9, 5, width) * 2).astype(dtype)
+    x[0], x[1, :, -1] = np.iinfo(dtype).min if dtype == np.int32 else -np.inf, 9
+    check_alone(lambda x: [each(x, axis) for each in (tf.argmax, tf.argmin) for axis in (1, 2)], x)
+
+
 def test_sizes_that_only_a_run_knows_may_be_one_and_broadcast(alone):
     for other in (floats(1, 11), floats(4, 1), floats(4, 11)):
         check_alone(tf.add, floats(4, 11), other, shapes=[[None, None]] * 2)

@@ -14,6 +14,7 @@ from unflow.ir.values import Tensor, Type, common_size
 from unflow.kernels.boxes import FIELDS, SAMPLED, presort, suppress
 from unflow.ops.framework.registry import op
 from unflow.ops.helpers.grouping import expect_rank
+from unflow.prims.fast_paths import reduced
 from unflow.prims.host import host, like_first
 
 _NO_SIGMA = np.zeros((), float32)
@@ -186,6 +187,11 @@ def CombinedNonMaxSuppression(
         raise Error(f"boxes of shape {list(boxes.shape)} do not suit scores of shape {list(scores.shape)}")
     if per_class <= 0 or total <= 0:
         raise Error(f"the sizes for each class and in total must be positive, not {per_class} and {total}")
+    # Most boxes usually have no score that passes. The others are turned to lie class by class.
+    passes = reduced(np.logical_or, scores >= score_threshold, (2,)).any(0)
+    passes[: int(per_class)] = True  # The number of slots for each class decides how ties fall.
+    if not passes.all():
+        boxes, scores = boxes[:, passes], scores[:, passes]
     batch, count, classes = scores.shape
     selected, kept = _select(
         boxes.swapaxes(1, 2).reshape(batch * boxes.shape[2], count, 4),

@@ -12,7 +12,8 @@ from unflow import prims as p
 from unflow.compiler.backends.costs import ELEMENTS_WORTH_LLVM
 from unflow.compiler.backends.interface import Backend, Region, Step, Uses
 from unflow.compiler.backends.llvm.rules import RULES, has_rule
-from unflow.dtypes import float32
+from unflow.compiler.backends.llvm.rules.arithmetic import ON_DOUBLES
+from unflow.dtypes import float64
 from unflow.ir.values import Apply, Staged
 from unflow.ops.math import Bucketize
 
@@ -52,15 +53,21 @@ def _known_size(x: Staged) -> int:
     return math.prod(size for size in x.shape if type(size) is int)
 
 
+def _saved_passes(apply: Apply) -> int:
+    """On most processors, NumPy takes the elementary functions of float64 an element at a time."""
+    is_scalar = apply.primitive in ON_DOUBLES and apply.outputs[0].dtype == float64
+    return (RULES[apply.primitive].saves_passes or 0) + is_scalar
+
+
 def _gains(region: Region) -> bool:
-    """Machine code has vectors for float32 alone, and copies what NumPy would hand on as a view."""
+    """Machine code has vectors for floats alone, and copies what NumPy would hand on as a view."""
     values = [*region.inputs, *(x for apply in region.applies for x in apply.outputs)]
     makers = {x: apply.primitive for apply in region.applies for x in apply.outputs}
     return (
-        sum(RULES[apply.primitive].saves_passes or 0 for apply in region.applies) > 1
+        sum(map(_saved_passes, region.applies)) > 1
         and any(
             _known_size(x) >= ELEMENTS_WORTH_LLVM or not all(type(n) is int for n in x.shape) for x in values
         )
-        and all(x.dtype == float32 or makers[x] is Bucketize for x in region.outputs)
+        and all(x.dtype in p.FLOATS or makers[x] is Bucketize for x in region.outputs)
         and all(makers[x] is not p.broadcast_p for x in region.outputs)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -249,6 +250,11 @@ class Machine(Code):
                 yield from nest((*index, at))
 
         return nest(())
+
+    def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+        while half := vector.lanes // 2:
+            vector = combine(self.shuffle(vector, range(half)), self.shuffle(vector, range(half, 2 * half)))
+        return vector
 
     def each_apart(self, shape: Index, lanes: int = 1, work: Number = 1) -> Iterator[tuple[Number, ...]]:
         """As `each`, for rounds that may run in any order or at once. Each element takes `work` steps."""

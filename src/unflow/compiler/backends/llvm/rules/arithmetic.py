@@ -137,7 +137,7 @@ ON_VECTORS: dict[Any, Callable[..., Value]] = {
     fused.swish: elementary.swish,
     fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
-_ON_DOUBLES: dict[Any, Callable[..., Value]] = {
+ON_DOUBLES: dict[Any, Callable[..., Value]] = {
     p.sin: doubles.sin,
     p.cos: doubles.cos,
     p.log: doubles.log,
@@ -168,12 +168,13 @@ _IN_C |= _RARE
 
 
 def _elementary(primitive: Any) -> None:
-    dtypes = p.FLOATS if primitive in _ON_DOUBLES | _IN_C else p.FLOAT32
+    dtypes = p.FLOATS if primitive in ON_DOUBLES | _IN_C else p.FLOAT32
+    saves_passes = 1 if primitive in ON_DOUBLES else None
 
-    @rule(primitive, dtypes=dtypes, only_in_loops=primitive in _RARE)
+    @rule(primitive, dtypes=dtypes, only_in_loops=primitive in _RARE, saves_passes=saves_passes)
     def write(m: Machine, *operands: LazyTensor, **params: Any) -> LazyTensor:
         dtype = operands[0].dtype
-        if formula := (ON_VECTORS if dtype == float32 else _ON_DOUBLES).get(primitive):
+        if formula := (ON_VECTORS if dtype == float32 else ON_DOUBLES).get(primitive):
             result = m.map(functools.partial(formula, m, **params), dtype, *operands, cost=4)
         else:
             result = m.map(functools.partial(from_c, m, _IN_C[primitive]), dtype, *operands, cost=8)

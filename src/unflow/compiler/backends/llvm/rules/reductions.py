@@ -69,9 +69,7 @@ def reduced(m: Machine, x: LazyTensor, axes: Sequence[int], combine: Combine, ne
         if axis == inner and lanes > 1:
             start = size & -lanes
             vector = in_blocks(functools.partial(step, lanes), m.value(neutral, kind, lanes), start, lanes)
-            while half := vector.lanes // 2:
-                vector = combine(m.shuffle(vector, range(half)), m.shuffle(vector, range(half, 2 * half)))
-            return tail(combine(vector, total))
+            return tail(combine(m.across_lanes(vector, combine), total))
         return in_blocks(functools.partial(step, 1), total, size, 1)
 
     # Several vectors at once, so that none waits for its last sum, unless a long formula needs the registers.
@@ -173,14 +171,30 @@ def running_product(m: Machine, x: LazyTensor, *, axis: int) -> LazyTensor:
 @rule(p.arg_extremum, dtypes=p.NUMBERS)
 def arg_extremum(m: Machine, x: LazyTensor, *, axis: int, largest: bool) -> LazyTensor:
     m.require(x.shape[axis] > 0)
-    out = m.empty(replaced(x.shape, axis), int64)
-    for outer in m.each(out.shape):
+    out, size, kind = m.empty(replaced(x.shape, axis), int64), x.shape[axis], KINDS[x.dtype]
+    lanes, is_inner = m.lanes if suits_vectors(x) else 1, axis == inner_axis(x.shape)
+    # Along the inner axis, each lane finds the best of its own elements. Otherwise each has its own result.
+    along = (
+        min(lanes, 1 << size.bit_length() - 1) if is_inner and type(size) is int and 0 < size < 2**31 else 1
+    )
+    pick, index_kind = m.larger if largest else m.smaller, ir.INT32 if along > 1 else ir.INT64
+    for outer in m.each_apart(out.shape, 1 if is_inner else lanes, size):
 
-        def step(at: Number, place: Value, best: Value, outer: Index = outer) -> list[Value]:
+        def step(start: Number, place: Value, best: Value, outer: Index = outer) -> list[Value]:
+            at = m.ramp(m.smaller(start, size - along), along) if along > 1 else start
             value = x[*outer[:axis], at, *outer[axis:]]
             better = value > best if largest else value < best
-            return [m.select(better, at, place), m.select(better, value, best)]
+            return [
+                m.select(better, converted(m, m.value(at), index_kind), place),
+                m.select(better, value, best),
+            ]
 
-        worst = m.value(p.limits(x.dtype)[not largest], KINDS[x.dtype])
-        out[outer] = m.fold(step, [0, worst], x.shape[axis])[0]
+        width = max([along, *map(ir.lanes_of, outer)])
+        first = [m.value(0, index_kind, width), m.value(p.limits(x.dtype)[not largest], kind, width)]
+        place, best = m.fold(step, first, size, 0, along)
+        if along > 1:
+            place = m.across_lanes(
+                m.select(m.equal(best, m.across_lanes(best, pick)), place, size), m.smaller
+            )
+        out[outer] = m.widen(place)
     return out

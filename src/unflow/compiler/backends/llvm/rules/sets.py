@@ -107,7 +107,7 @@ def combine(m: Machine, *inputs: LazyTensor, operation: str, validate: bool) -> 
     def add_row(row: Number, first: Value, longest: Value) -> list[Any]:
         def keep(at: Number, end: Value) -> list[Value]:
             indices[end, 0], indices[end, 1], values[end] = row, end - first, members.values[at]
-            return [end + ((m.value(wanted) >> members.owners[at]) & 1)]
+            return [end + (m.binary("lshr", "", wanted, members.owners[at]) & 1)]
 
         [end] = m.fold(keep, [first], members.add(members.add(0, a, row, _IN_A), b, row, _IN_B))
         return [end, m.larger(longest, end - first)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -265,11 +264,6 @@ class TiledMachine(Machine):
             yield from (self.ramp(at, wide) for at in self.count(middle, start, wide))
             start = middle
         yield from self.columns(start, stop, size, lanes)
-
-    def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
-        while half := vector.lanes // 2:
-            vector = combine(self.shuffle(vector, range(half)), self.shuffle(vector, range(half, 2 * half)))
-        return vector
 
     def unknown_constant(self, array: Array) -> Buffer:
         """A constant whose address tasks capture. See `opaque`."""
