@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -188,7 +189,7 @@ def CombinedNonMaxSuppression(
     if per_class <= 0 or total <= 0:
         raise Error(f"the sizes for each class and in total must be positive, not {per_class} and {total}")
     # Most boxes usually have no score that passes. The others are turned to lie class by class.
-    passes = reduced(np.logical_or, scores >= score_threshold, (2,)).any(0)
+    passes: Any = reduced(np.logical_or, scores >= score_threshold, (2,)).any(0)
     passes[: int(per_class)] = True  # The number of slots for each class decides how ties fall.
     if not passes.all():
         boxes, scores = boxes[:, passes], scores[:, passes]
