@@ -119,7 +119,7 @@ def mobilenet(folder, scratch):
         for protocol, target in [("EAS", 1.25), ("gRPC", 1.25), ("REST", 2)]:
             check(server, "mobilenet", protocol, inputs, expected)
             load = Load(server, "mobilenet", protocol, inputs, scratch)
-            load.rate(1, 1)
+            load.warm_up(1)
             ours, theirs = compare(lambda load=load: 1 / load.rate(SECONDS, 1), lambda: baseline.seconds(1))
             detail = f"{ours * 1e3:.1f} and {theirs * 1e3:.1f} ms"
             report(
@@ -231,6 +231,7 @@ def overload(folder, scratch):
     inputs = read_calls(folder / "lstm")[32][0]
     with Server(lstm=folder / "lstm") as server:
         load = Load(server, "lstm", "EAS", inputs, scratch)
+        load.warm_up(4)
         capacity, usual = load.rate(2, 4), 1 / load.rate(1, 1)
         # Each connection sends once a second, so the rate that is offered does not follow the server's.
         connections, memory = round(15 * capacity), []
