@@ -102,6 +102,7 @@ def test_an_error_and_a_call_that_a_back_end_passes_on_are_no_fallbacks():
 
 
 def test_a_profile_shows_fallbacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNFLOW_DISABLE", "tiled_code,machine_code")
     break_tanh(monkeypatch, ONNX_RULES, failing_check)
     (tmp_path / "graph.pb").write_bytes(graph_of(layer).as_graph_def().SerializeToString())
     report = unflow.profile(tmp_path / "graph.pb", {"x": X}, runs=3)
@@ -120,6 +121,7 @@ class OnlyTanh(Backend):
 
 
 def test_a_back_end_needs_only_to_say_what_it_supports_and_to_compile_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNFLOW_DISABLE", "tiled_code,machine_code")
     usual = plan.backends_for
     monkeypatch.setattr(plan, "backends_for", lambda options: [OnlyTanh(), *usual(options)])
     model = load_graph(graph_of(layer))
