@@ -17,6 +17,8 @@ _BLOCK = 512
 """Terms are summed in blocks of this many, so that long sums stay accurate."""
 _MOST_ROWS = 8
 """Each row of a tile takes a register for its address."""
+_SUMS_AT_ONCE = 8
+"""With fewer, each multiply-add waits for the one before it."""
 LINE = 64
 """The bytes in a line of the cache."""
 PAIRED_GROUP = 4
@@ -81,6 +83,15 @@ def _multiply_add(code: Code, precision: str, x: Value, w: Value, total: Value) 
     return total + code.instruction(_WIDENING[lanes], INT32, lanes, sums, code.value(1, "i16", 2 * lanes))
 
 
+def _store_or_add(code: Code, out: Value, places: list[Number], totals: list[Value], adds: Value) -> None:
+    with code.when(adds < 1):
+        for place, total in zip(places, totals):
+            code.store(total, out, place)
+    with code.when(adds > 0):
+        for place, total in zip(places, totals):
+            code.store(total + code.load(out, place, total.kind), out, place)
+
+
 @functools.cache
 def kernel(tile: Tile) -> int:
     """The address of `multiply(out, out_stride, left, left_stride, panel, rows, depth, adds, next_panel)`.
@@ -127,12 +138,7 @@ def kernel(tile: Tile) -> int:
             totals = code.fold(paired_step, totals, stop & -PAIRED_GROUP, start, PAIRED_GROUP)
         totals = code.fold(step, totals, stop, stop & -PAIRED_GROUP if tile.paired else start)
         places = [(top + row) * out_stride + piece for row in range(height) for piece in pieces]
-        with code.when(is_first := (adds + start) < 1):
-            for place, total in zip(places, totals):
-                code.store(total, out, place)
-        with code.when(~is_first):
-            for place, total in zip(places, totals):
-                code.store(total + code.load(out, place, kind), out, place)
+        _store_or_add(code, out, places, totals, adds + start)
 
     for start in code.count(code.larger(depth, 1), 0, _BLOCK):
         top: Number = 0
@@ -145,3 +151,38 @@ def kernel(tile: Tile) -> int:
             [top] = code.fold(advance, [top], rows - (least - 1), top, height)
     code.give(0)
     return Library(code).forever().address("multiply")
+
+
+@functools.cache
+def row_kernel(tile: Tile) -> int:
+    """The address of `multiply(out, out_step, row, panel, panel_step, count, depth, adds)`.
+
+    It multiplies one row by `count` panels, several at a time, and sums in the order of `kernel`. The steps
+    count the elements from one panel, and from its results, to the next.
+    """
+    code = Code("multiply_row", 8)
+    code.next_part()
+    out, out_step, row, panel, panel_step, count, depth, adds = code.params
+    lanes, kind = tile.lanes, INT32 if tile.precision == INT8 else KINDS[tile.dtype]
+    pieces = [code.ramp(at * lanes, lanes) for at in range(tile.vectors)]
+
+    def multiply(panels: int, first: Value, _: Value) -> list[Value]:
+        sources = [panel + (first + at) * panel_step * tile.dtype.itemsize for at in range(panels)]
+
+        def step(at: Value, *totals: Value) -> list[Value]:
+            x = code.load(row, at, kind)
+            weights = (code.load(each, at * tile.width + piece, kind) for each in sources for piece in pieces)
+            return [_multiply_add(code, tile.precision, x, w, total) for w, total in zip(weights, totals)]
+
+        for start in code.count(code.larger(depth, 1), 0, _BLOCK):
+            zeros = [code.value(0, kind, lanes)] * (panels * tile.vectors)
+            totals = code.fold(step, zeros, code.smaller(start + _BLOCK, depth), start)
+            places = [(first + at) * out_step + piece for at in range(panels) for piece in pieces]
+            _store_or_add(code, out, places, totals, adds + start)
+        return [first + panels]
+
+    first: Number = 0
+    for panels in range(min(-(-_SUMS_AT_ONCE // tile.vectors), 4), 0, -1):
+        [first] = code.fold(functools.partial(multiply, panels), [first], count - (panels - 1), first, panels)
+    code.give(0)
+    return Library(code).forever().address("multiply_row")

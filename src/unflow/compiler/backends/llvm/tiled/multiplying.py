@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unflow.compiler.backends.llvm.ir import Number, Value
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor
-from unflow.compiler.backends.llvm.tiled.kernels import kernel
+from unflow.compiler.backends.llvm.tiled.kernels import kernel, row_kernel
 from unflow.compiler.backends.llvm.tiled.machine import Slabs, TiledMachine
 from unflow.compiler.backends.llvm.tiled.packing import Packed, Rows
 from unflow.compiler.backends.llvm.tiled.pairing import Pairing, Scaled
@@ -40,6 +40,12 @@ def multiply_block(
 ) -> None:
     """Put into the matrix `out`, or after the first chunk add to it, the product with a range of panels."""
     first, last = panels
+    if not right.tile.paired and (type(left.count) is not int or left.count == 1):
+        with m.when(is_row := m.equal(m.value(left.count), 1)):
+            start, step = right.address(matrix, first, chunk * left.depth), right.panel_size
+            arguments = out.address, right.tile.width, left.address, start, step, last - first, left.depth
+            m.call(row_kernel(right.tile), *arguments, chunk)
+        last = m.select(is_row, first, last)
     after = (
         right.address(matrix, first, (chunk + 1) * left.depth)
         if next_matrix is None

@@ -28,6 +28,10 @@ class Packed(NamedTuple):
     def count(self) -> Number:
         return self.panels.shape[-3]
 
+    @property
+    def panel_size(self) -> Number:
+        return math.prod(self.panels.shape[-2:])
+
     def address(self, matrix: Number, panel: Number, depth: Number = 0) -> Number:
         *_, count, total, width = self.panels.shape
         return self.panels.address + ((matrix * count + panel) * total + depth) * (

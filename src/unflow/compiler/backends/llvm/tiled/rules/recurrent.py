@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from unflow.compiler.backends.llvm.ir import Number
 from unflow.compiler.backends.llvm.rules.recurrent import TALLEST_GROUP, Layer, Recall, Values, add_rules
 from unflow.compiler.backends.llvm.tensors import Buffer, LazyTensor
+from unflow.compiler.backends.llvm.tiled.kernels import row_kernel
 from unflow.compiler.backends.llvm.tiled.machine import TiledMachine, Weights
 from unflow.compiler.backends.llvm.tiled.multiplying import multiply_block
 from unflow.compiler.backends.llvm.tiled.packing import Rows, pack_constant
@@ -63,18 +64,22 @@ class TiledLayer(Layer):
         by_gate = self.r.reshape(-1, units, units)[gates.start : gates.stop].transpose(0, 2, 1)
         right = pack_constant(m, by_gate, units, "matrices", lambda array: array)
         shape = [TALLEST_GROUP + right.tile.rows, right.tile.width]
-        rooms = [m.for_each_thread(shape[0] * shape[1]) for _ in gates]
+        rooms = m.for_each_thread(len(gates) * (size := shape[0] * shape[1]))
         lanes = right.tile.width & -right.tile.width  # The gates' long formulas gain by several registers.
 
         def multiply(states: Buffer, time: Number) -> Iterator[tuple[Number, Number, Values]]:
             left = Rows(states.address, units, states.shape[0], units)
             for thread, first, last in self._panels(right.count):
-                sums = [room(thread).with_shape(shape) for room in rooms]
+                sums = [rooms(thread).part(gate * size, shape) for gate in range(len(gates))]
                 for at in m.count(last, first):
                     # Every second step goes backwards, and so starts on weights that are still in the cache.
                     panel = m.select(m.equal(time & 1, 0), at, first + last - 1 - at)
-                    for gate, out in enumerate(sums):
-                        multiply_block(m, out, left, right, gate, (panel, panel + 1), prefetches=False)
+                    with m.when(is_row := m.equal(m.value(left.count), 1)):
+                        weights = right.address(0, panel), right.count * right.panel_size, len(gates), units
+                        m.call(row_kernel(right.tile), sums[0].address, size, left.address, *weights, 0)
+                    with m.when(~is_row):
+                        for gate, out in enumerate(sums):
+                            multiply_block(m, out, left, right, gate, (panel, panel + 1), prefetches=False)
                     start = panel * right.tile.width
                     for row in m.count(left.count):
                         for unit in m.columns(start, start + right.tile.width, units, lanes):
