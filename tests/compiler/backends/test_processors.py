@@ -89,7 +89,7 @@ def test_integers_and_casts():
 
 @both
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 5, 3), (37, 70, 45)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 5, 3), (1, 600, 170), (37, 70, 45)])
 def test_products(kind, dtype, rows, depth, columns):
     w, bias = floats(depth, columns, dtype=dtype), floats(columns, dtype=dtype)
     check(kind, lambda x: [p.relu(p.affine(x, w, bias))], floats(rows, depth, dtype=dtype))
@@ -130,6 +130,15 @@ def test_convolutions(shape, filter_shape, stride, is_winograd, monkeypatch):
     w, window = floats(*filter_shape), {"strides": (stride, stride), "pads": ((1, 1), (1, 1))}
     check("tiled", lambda x: [p.conv(x, w, dilations=(1, 1), **window)], floats(*shape))
     assert bool(layers) == is_winograd
+
+
+@both
+def test_an_activation_and_the_best_class_after_a_product(kind):
+    def build(x):
+        y = fused.gelu(p.matmul(x, floats(9, 45)), approximate="none")
+        return [y, p.arg_extremum(y, axis=1, largest=True)]
+
+    check(kind, build, floats(7, 9))
 
 
 def test_pools_resizing_and_transposed_convolutions():
