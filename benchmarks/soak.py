@@ -157,9 +157,11 @@ def soak(arguments, exported, scratch):
         for job in jobs:
             job.result()
         survived = server.poll() is None
-    # The damaged versions are the only errors that it may log.
+    # It may only log the damaged versions, and TensorFlow's variables in the environment.
     faults = re.findall(
-        r"^.* (?:ERROR|WARNING) (?!.*did not load).*|^Traceback", (scratch / "log").read_text(), re.M
+        r"^.* (?:ERROR|WARNING) (?!.*(?:did not load|ignoring TF_)).*|^Traceback",
+        (scratch / "log").read_text(),
+        re.M,
     )
     # The first lines are left out: Numba starts, and some 20,000 requests fill the bounded caches.
     growth = statistics.median(memory[-3:]) / statistics.median(memory[2:5]) - 1 if survived else 0

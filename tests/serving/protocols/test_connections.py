@@ -255,6 +255,14 @@ class TestEnding:
         assert wire.send(request[-2:] + SMUGGLED) == [b"/early"] and wire.is_closed
         assert wire.paths == ["/early"]
 
+    def test_reading_goes_on_after_a_large_body_is_refused(self, wire):
+        request = post(b"x" * 900_000, path=b"held")
+        assert wire.send(request[:300_000]) == [] and wire.is_paused
+        assert wire.do(wire.gate.set) == [b"/held"] and not wire.is_paused
+        wire.send(request[300_000:600_000])
+        assert not wire.is_paused
+        assert wire.send(request[600_000:] + GET % b"next") == [b"/held", b"/next"]
+
     def test_a_request_that_is_under_way_is_answered_when_the_server_stops(self, wire):
         wire.send(GET % b"held")
         wire.connection.is_retiring = True

@@ -78,7 +78,7 @@ class RequestCycle:
         if "status" in message:
             self.status, self.headers = message["status"], message["headers"]
         else:
-            self.is_answered, self._chunks = True, []
+            self.is_answered, self._chunks, self.buffered = True, [], 0
             self._carrier.reply(self, b"" if self.scope["method"] == "HEAD" else message["body"])
 
 
