@@ -1,7 +1,7 @@
 """Architectures as other libraries build them: `python library_workloads.py FOLDER [NAME...]`.
 
-unflow has not been tuned on these, so they give its headline figure. Replace them once they have been
-profiled. Weights are random, and nothing is downloaded. `run` installs the libraries.
+Their first measurement gives unflow's headline figure. They have been profiled since, so replace them before
+measuring that anew. Weights are random, and nothing is downloaded. `run` installs the libraries.
 """
 
 import os
