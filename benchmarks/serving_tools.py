@@ -233,7 +233,11 @@ def _time_calls(engine, folder):
 
     import unflow
 
-    predict = _open_tensorflow(folder / "1") if engine == "tensorflow" else unflow.load(folder / "1").predict
+    if engine == "tensorflow":
+        predict = _open_tensorflow(folder / "1")
+    else:
+        (model := unflow.load(folder / "1")).compile()
+        predict = model.predict
     calls = read_calls(folder)
     for inputs, _ in calls.values():
         predict(inputs)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from serving import harness, models
 
-from unflow import Error, proto
+from unflow import Error, deadlines, proto
 from unflow._process import background
 from unflow.proto import open_inference as oip
 from unflow.proto.request_views import EasRequest
@@ -99,6 +99,24 @@ def test_a_request_that_cannot_be_decoded_leaves_the_others_joined():
     requests = [*ids([0]), {"other": np.int32([1])}, *ids([2])]
     outcomes, rows = waiting_together(loaded(models.toolbox), "by_rows", requests)
     assert (outcomes, rows) == ([{"y": [10]}, "INVALID_ARGUMENT", {"y": [12]}], 2)
+
+
+def test_each_request_is_decoded_under_its_own_deadline(monkeypatch):
+    servable, seen = loaded(models.toolbox), []
+    decode = decoder(servable, "by_rows", *ids([1]))
+    joiner = prepared(servable, decode)
+    joiner.most_requests = 2
+    monkeypatch.setattr(scheduler, "_STUCK", 10**9)  # The deadline of a joined call, which must not stay.
+
+    def noting():
+        seen.append(deadlines.expiry.get())
+        return decode()
+
+    async def run():
+        await asyncio.gather(*await queued(servable, joiner, [noting] * 5))
+
+    asyncio.run(run())
+    assert len(seen) == 5 and len(set(seen)) == 1
 
 
 def test_rows_that_affect_one_another_are_never_joined():

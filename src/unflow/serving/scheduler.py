@@ -160,6 +160,7 @@ class Lane:
         while True:
             future, job, expiry = item
             job.joiner = None
+            deadlines.expiry.set(expiry)
             try:
                 kind = joiner.kind(job) if started < expiry and not future.done() else None
             except BaseException as exception:
@@ -178,14 +179,15 @@ class Lane:
             if getattr(item[1], "joiner", None) is not joiner:
                 queue.appendleft(item)
                 break
-        deadlines.expiry.set(started + _STUCK)
         for members in kinds.values():
+            deadlines.expiry.set(started + _STUCK)
             parts = joiner.run([job for _, job, _ in members]) if len(members) > 1 else None
             if parts is None:
                 alone += members
                 continue
             count += len(members)
-            for (future, job, _), outputs in zip(members, parts):
+            for (future, job, expiry), outputs in zip(members, parts):
+                deadlines.expiry.set(expiry)
                 try:
                     finished.append((future, job.call.reply(outputs)))
                 except BaseException as exception:

@@ -43,8 +43,8 @@ def multiply_block(
     if not right.tile.paired and (type(left.count) is not int or left.count == 1):
         with m.when(is_row := m.equal(m.value(left.count), 1)):
             start, step = right.address(matrix, first, chunk * left.depth), right.panel_size
-            arguments = out.address, right.tile.width, left.address, start, step, last - first, left.depth
-            m.call(row_kernel(right.tile), *arguments, chunk)
+            weights = start, step, last - first, left.depth
+            m.call(row_kernel(right.tile), out.address, right.tile.width, left.address, *weights, chunk)
         last = m.select(is_row, first, last)
     after = (
         right.address(matrix, first, (chunk + 1) * left.depth)
