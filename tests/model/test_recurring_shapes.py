@@ -5,6 +5,7 @@ import os
 import threading
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from oracle import assert_same, floats, tf
 
@@ -14,6 +15,7 @@ from unflow.compiler import pipeline
 from unflow.compiler.backends import costs
 from unflow.compiler.backends.llvm.backend import is_available
 from unflow.model import recurring_shapes
+from unflow.model.arrow.caller import caller_for
 from unflow.model.recurring_shapes import FEWEST_CALLS, MOST_SPECIALIZED
 
 SIGNATURE = "serving_default"
@@ -228,3 +230,18 @@ def test_it_can_be_switched_off(saved, clock):
     model = unflow.load(saved[1], disable="recurring_shapes")
     call(model, np.int32([0]), 3 * FEWEST_CALLS, "look_up")
     assert not specialized(model, "look_up")
+
+
+def test_tables_whose_strings_differ_in_length_share_one_program(tmp_path, clock):
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="x")])
+    def serve(x):
+        return {"y": tf.strings.to_hash_bucket_fast(x, 1000)}
+
+    tf.saved_model.save(tf.Module(), tmp_path, serve)
+    model = unflow.load(tmp_path)
+    for length in range(1, 4 * FEWEST_CALLS):
+        words = [letter * length for letter in "abc"]
+        assert_same(model.predict(pa.table({"x": words}))["y"], serve(words)["y"].numpy())
+        background.wait()
+    entries = caller_for(model.loaded, SIGNATURE, None).entries
+    assert sum(len(entry.recurring.specialized) for entry in entries) == 1

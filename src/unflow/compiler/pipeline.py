@@ -119,7 +119,7 @@ def stage(
     return trace
 
 
-def with_shapes(block: Block, shapes: Sequence[tuple[int, ...]], options: Options) -> Block:
+def with_shapes(block: Block, shapes: Sequence[tuple[int, ...] | None], options: Options) -> Block:
     """An optimised program, recorded again for inputs of exactly these shapes. Its weights are the same."""
     rules, _ = _rewrites_for(backends_for(options))
     rewrites = Rewrites(rule for rule in rules if options.is_rewriting and rule.name not in options.disabled)

@@ -54,6 +54,8 @@ class Feed(NamedTuple):
     port: Port
     dtype: DType | None
     shape: tuple[int | None, ...] | None
+    is_buffer: bool = False
+    """Whether it holds the bytes of packed strings. No program gains by knowing their number."""
 
 
 class Entry:
@@ -192,7 +194,7 @@ class Entry:
             variant.plan.prepare()
         elif chosen is own and self._may_specialize(variant, own, arrays):
             specialize = functools.partial(self._specialized, variant, own)
-            serving = self.recurring.variant_for(layout, variant, specialize)
+            serving = self.recurring.variant_for((own, self._shapes_to_fix(arrays)), variant, specialize)
         route = self._suited(serving, chosen, arrays), serving.footprint.bytes_for(arrays)
         reclaiming.keep_freed_memory(route[1])
         self.varying_bytes = variant.footprint.bytes_for(arrays) - variant.footprint.fixed
@@ -210,6 +212,10 @@ class Entry:
             return False
         return any(x.shape != shape for x, (_, shape) in zip(arrays, assumption))
 
+    def _shapes_to_fix(self, arrays: Sequence[Array]) -> tuple[tuple[int, ...] | None, ...]:
+        """Those of a program for exactly these inputs. None leaves an input's as it is."""
+        return tuple(None if feed.is_buffer else x.shape for feed, x in zip(self.feeds, arrays))
+
     def _specialized(
         self, general: Variant, assumption: Assumption, arrays: Sequence[Array], seconds: float
     ) -> Variant | None:
@@ -222,14 +228,16 @@ class Entry:
         if general.plan.copies_many_weights or general.footprint.bytes_for(arrays) > _MOST_SPECIALIZED_BYTES:
             return None
         options, block, uses_state = self.options, general.plan.exact_block, general.uses_state
+        shapes = self._shapes_to_fix(arrays)
         twin = tuple(
-            (x.dtype, (*(shape or ())[:1], *x.shape[1:])) for x, (_, shape) in zip(arrays, assumption)
+            (dtype, shape if fixed is None else (*(shape or ())[:1], *fixed[1:]))
+            for fixed, (dtype, shape) in zip(shapes, assumption)
         )
         with infrequent_gc(), blas.Limit(options.threads):
             if twin != assumption:
                 trace = self.stage(twin)
                 block, uses_state = trace.block, trace.uses_state
-            sized = pipeline.with_shapes(block, [x.shape for x in arrays], options)
+            sized = pipeline.with_shapes(block, shapes, options)
             is_alike = twin == assumption and _tensor_steps(sized) == _tensor_steps(block)
             if (is_alike and seconds > costs.SECONDS_HIDING_SIZES) or not p.meets_preconditions(
                 sized, arrays

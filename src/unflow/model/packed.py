@@ -10,7 +10,7 @@ from unflow.model.entry import Entry, Feed
 from unflow.prims.host import host
 
 # It comes as one row, so that its length is not taken for the batch size.
-_BUFFER = Feed("strings", Port(""), uint8, (1, None))
+_BUFFER = Feed("strings", Port(""), uint8, (1, None), is_buffer=True)
 
 
 @host(Type(uint8, (None,)))

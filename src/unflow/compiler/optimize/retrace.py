@@ -58,11 +58,11 @@ class Retracer:
             if type(result) is Staged:
                 self.users[result.serial].append(None)
 
-    def result(self, shapes: Sequence[tuple[int, ...]] | None = None) -> Block:
-        """The new program. With `shapes`, it takes only params of those shapes."""
+    def result(self, shapes: Sequence[tuple[int, ...] | None] | None = None) -> Block:
+        """The new program. With `shapes`, it takes only params of those shapes. None keeps a shape."""
         with self.trace.activate():
             for position, param in enumerate(self.old.params):
-                dtype, shape = param.type.dtype, shapes[position] if shapes else param.type.shape
+                dtype, shape = param.type.dtype, (shapes and shapes[position]) or param.type.shape
                 sizes = shape and tuple(self._param_size(size, param) for size in shape)
                 self.define([param], [self.trace.block.add_param(Type(dtype, sizes))])
             self.trace.block.results = self.run(self.old)
