@@ -13,6 +13,7 @@ from unflow.errors import Error
 from unflow.ir.sizes import smaller
 from unflow.ir.values import Tensor, Type
 from unflow.ops.framework.registry import op
+from unflow.ops.math import Complex
 from unflow.prims.host import host
 
 _MANY_SAMPLES = 2**11
@@ -57,6 +58,26 @@ def transform(
     parts = result.view(float32) if result.flags.c_contiguous else result
     parts *= math.prod(sizes)
     return result
+
+
+def _parts_types(x: Tensor, *imag: Tensor, kind: str, axis: int, length: int) -> list[Type]:
+    shape = (*x.shape[:axis], length // 2 + 1 if kind == "rfft" else length, *x.shape[axis + 1 :])
+    return [Type(x.dtype, shape)] * (1 if kind == "irfft" else 2)
+
+
+@host(
+    _parts_types,
+    source_axes=lambda along, *parts, axis, **_: None if along == axis else [along] * len(parts),
+    flops=lambda *parts, length, **_: (6 * length.bit_length(),),
+    can_fail=lambda *parts, **_: False,
+    oblivious=True,
+)
+def transform_parts(x: Array, *imag: Array, kind: str, axis: int, length: int) -> tuple[Array, ...]:
+    """As `transform` along one axis, with complex numbers as two real tensors. Short lines end in zeros."""
+    whole = np.promote_types(x.dtype, complex64)
+    dtype, x = x.dtype if kind == "irfft" else whole, Complex.numpy(x, *imag, Tout=whole) if imag else x
+    result = transform.numpy(x, np.array([length]), kind=kind, axes=(axis,), dtype=dtype, pad=True)
+    return (result,) if kind == "irfft" else (result.real.copy(), result.imag.copy())
 
 
 def _over(x: Tensor, lengths: Tensor, axes: tuple[int, ...], kind: str, asked: DType, *, pad: bool) -> Tensor:

@@ -298,7 +298,7 @@ def _real_valued(name: str, function: Callable[[Array], Array]) -> Callable[...,
 
 Real = _real_valued("Real", np.real)
 Imag = _real_valued("Imag", np.imag)
-_real_valued("Angle", lambda x: on_numpy(np.arctan2).numpy(x.imag, x.real))
+Angle = _real_valued("Angle", lambda x: on_numpy(np.arctan2).numpy(x.imag, x.real))
 ComplexAbs = _real_valued("ComplexAbs", np.absolute)
 
 

@@ -13,7 +13,9 @@ from oracle import MODES, assert_same, check, floats, load, load_graph, tf
 from unflow._process import background
 from unflow.compiler.backends import costs
 from unflow.compiler.backends.llvm.rules import recurrent
+from unflow.compiler.backends.llvm.tiled import backend as tiled_backend
 from unflow.compiler.backends.llvm.tiled import winograd
+from unflow.compiler.backends.numpy import backend as numpy_backend
 from unflow.compiler.backends.onnx import backend as onnx_backend
 from unflow.formats import open_model
 
@@ -355,3 +357,59 @@ def test_forked_processes_get_threads_of_their_own(tmp_path):
     np.savez(tmp_path / "data.npz", IMAGES, want)
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     subprocess.run([sys.executable, "-c", FORKING, tmp_path / "graph.pb", tmp_path / "data.npz"], check=True)
+
+
+@pytest.fixture
+def without_numpy(monkeypatch):
+    """The regions that tiled code has taken from the host must be answered by it. Lists their steps."""
+    steps, compile = [], tiled_backend.TiledCode.compile
+
+    def noting(self, region, context):
+        steps.extend(apply.primitive.name for apply in region.applies)
+        return compile(self, region, context)
+
+    monkeypatch.setattr(tiled_backend.TiledCode, "compile", noting)
+    monkeypatch.setattr(numpy_backend, "interpret", lambda *given: pytest.fail("NumPy took the call"))
+    return steps
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "width", "k"), [(300, 1021, 20), (5, 16, 1), (40, 300, 63), (0, 64, 3)])
+def test_the_best_of_many_rows(without_numpy, rows, width, k, dtype):
+    scores = floats(rows, width).astype(dtype)
+    scores[::3] = scores[::3].round()  # Ties go to the first column.
+    scores[1:2], scores[2:3], scores[4:5] = -np.inf, np.arange(width), -np.arange(width)
+    check(lambda x: list(tf.math.top_k(x, k)), scores, shapes=[[None, width]], modes=["tiled"])
+    assert "top_k" in without_numpy
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_small_matrices(without_numpy, dtype):
+    def build(x, rhs):
+        factor = tf.linalg.cholesky(tf.matmul(x, x, transpose_b=True))
+        return (
+            tf.linalg.det(x),
+            tf.linalg.inv(x),
+            tf.linalg.solve(x, rhs),
+            tf.linalg.triangular_solve(factor, rhs),
+        )
+
+    x = (floats(700, 3, 3) / 4 + 3 * np.eye(3)[[1, 0, 2]]).astype(dtype)
+    check(build, x, floats(700, 3, 2).astype(dtype), shapes=[[None, 3, 3], [None, 3, 2]], modes=["tiled"])
+    assert {"MatrixDeterminant", "MatrixInverse", "MatrixSolve", "Cholesky"} <= set(without_numpy)
+
+
+def test_a_singular_matrix_among_many_has_a_determinant_and_no_inverse():
+    x = floats(20, 2, 2)
+    x[7] = [[1, 2], [2, 4]]
+    check(tf.linalg.det, x, shapes=[[None, 2, 2]], modes=["tiled"])
+    check(tf.linalg.inv, x, shapes=[[None, 2, 2]], modes=["tiled"], fails=True)
+
+
+def test_large_steps_with_no_product_near(without_numpy):
+    def build(x, ids):
+        return tf.math.unsorted_segment_sum(tf.nn.softplus(x), ids, 50), tf.math.segment_mean(x, tf.sort(ids))
+
+    ids = np.arange(2000, dtype=np.int32) * 7 % 50
+    check(build, floats(2000, 24).astype(np.float64), ids, shapes=[[None, 24], [None]], modes=["tiled"])
+    assert {"unsorted_segment_reduce", "segment_reduce"} <= set(without_numpy)

@@ -44,7 +44,10 @@ class Jitter:
         if not is_inexact(x.dtype):
             return x
         most = np.clip(self._ulps * epsilon(x.dtype), -_LARGEST_JITTER, _LARGEST_JITTER)
-        return np.asarray(x * (1 + most * self._random.uniform(-1, 1, x.shape))).astype(x.dtype)
+        noise = self._random.uniform(-1, 1, x.shape)
+        if x.dtype.kind == "c":  # The error of each part follows the size of the whole.
+            noise = noise + 1j * self._random.uniform(-1, 1, x.shape)
+        return np.asarray(x * (1 + most * noise)).astype(x.dtype)
 
 
 def jitters(ulps: float) -> Iterator[Jitter]:

@@ -260,6 +260,13 @@ class Machine(Code):
         """As `each`, for rounds that may run in any order or at once. Each element takes `work` steps."""
         return self.each(shape, lanes)
 
+    def each_with_room(
+        self, shape: Index, work: Number, size: Number, dtype: DType
+    ) -> Iterator[tuple[Index, Buffer]]:
+        """As `each_apart`. With each index comes room for so many elements, which no other thread uses."""
+        room = self.empty([size], dtype)
+        return ((index, room) for index in self.each(shape))
+
     def write(self, out: Buffer, x: LazyTensor, corner: Index = ()) -> None:
         """Put `x` into `out`, or into the part of it that starts at `corner`."""
         if isinstance(x, Buffer) and not corner:

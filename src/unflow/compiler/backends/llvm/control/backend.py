@@ -21,7 +21,7 @@ from unflow.compiler.backends.interface import (
 )
 from unflow.compiler.backends.llvm.backend import is_available, profile_with
 from unflow.compiler.backends.llvm.machine import Machine
-from unflow.compiler.backends.llvm.rules import has_rule
+from unflow.compiler.backends.llvm.rules import gains_alone, has_rule
 from unflow.compiler.backends.llvm.tiled.backend import TiledCode
 from unflow.compiler.backends.numpy.backend import interpret
 from unflow.dtypes import Array
@@ -146,7 +146,10 @@ class TiledLoops(_Loops):
         heavy = [apply for apply in steps_of(applies) if apply.primitive.heavy]
         is_fixed = all(type(n) is int for apply in heavy for x in apply.operands for n in x.shape)
         is_light = is_fixed and all(map(has_rule, heavy)) and _has_light_rounds(applies)
-        return not is_light or _has_large_tensors(applies)
+        has_costly_steps = any(
+            gains_alone(x) and x.primitive.flops(*x.operands, **x.params) for x in steps_of(applies)
+        )
+        return not is_light or has_costly_steps or _has_large_tensors(applies)
 
     def translate(self, region: Region, context: Context, times: Array | None) -> Callable[[int], Executable]:
         from unflow.compiler.backends.llvm.control.tiled import compile_tiled

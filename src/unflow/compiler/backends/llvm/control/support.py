@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from unflow import prims as p
 from unflow.compiler.backends.llvm import rules
-from unflow.compiler.backends.llvm.control import arrays, gradients, matrices, sampling  # noqa: F401 (they register rules)
+from unflow.compiler.backends.llvm.control import arrays, gradients, sampling  # noqa: F401 (they register rules)
 from unflow.compiler.backends.llvm.control.host_steps import can_host
 from unflow.compiler.backends.llvm.control.lists import has_list_rule, is_list, is_numbers
 from unflow.compiler.backends.llvm.rules import operands_of

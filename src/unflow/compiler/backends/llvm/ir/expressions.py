@@ -257,8 +257,14 @@ class Expressions:
         return vector
 
     def any_lane(self, condition: Value) -> Value:
+        return ~self.equal(self.lane_bits(condition), 0)
+
+    def lane_bits(self, condition: Value) -> Value:
+        """An integer with a bit for each lane, the first lowest."""
         bits = f"i{condition.lanes}"
-        return ~self.equal(self.pure(f"bitcast {condition} to {bits}", bits, condition, lanes=1), 0)
+        return self.change(
+            "zext", self.pure(f"bitcast {condition} to {bits}", bits, condition, lanes=1), INT64
+        )
 
     def lane_by_lane(self, function: Callable[..., Value], *numbers: Number) -> Value:
         operands = self.alike(*numbers)

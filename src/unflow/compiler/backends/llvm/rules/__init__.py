@@ -5,6 +5,8 @@ from unflow.compiler.backends.llvm.rules import (  # noqa: F401
     boxes,
     columns,
     forests,
+    fourier,
+    matrices,
     movement,
     pools,
     procedures,
@@ -19,6 +21,6 @@ from unflow.compiler.backends.llvm.rules import (  # noqa: F401
     sparse,
     strings,
 )
-from unflow.compiler.backends.llvm.rules.registry import RULES, has_rule, needs_of, operands_of
+from unflow.compiler.backends.llvm.rules.registry import RULES, gains_alone, has_rule, needs_of, operands_of
 
-__all__ = ["RULES", "has_rule", "needs_of", "operands_of"]
+__all__ = ["RULES", "gains_alone", "has_rule", "needs_of", "operands_of"]

@@ -22,7 +22,8 @@ from unflow.ops.searching import search_sorted, top_k
 _MOST_RANKED = 32
 """Outside a loop, NumPy ranks more than these."""
 _SCANNED = 8
-_LEAST = -(2**63)
+_MOST_GROUPS = 128
+_WORK_A_SCORE = 32
 _SORTED_FROM, _SORTED_SHARE = 64, 16
 """A whole row is sorted where at least so many of its elements are wanted, and one in so many."""
 _DIGITS = 256
@@ -115,50 +116,99 @@ def _ranks_many(x: Tensor, k: Tensor, **params: Any) -> bool:
     return x.dtype != float32 or is_staged(k) or k.ndim > 0 or k > _MOST_RANKED
 
 
-def _collect(m: Machine, row: Buffer, heap: Value, count: Number) -> None:
-    """Fill a heap with the best of a row. A vector with nothing that beats its root is passed over."""
+def _ranks_few_of_many(x: Tensor, k: Tensor, **params: Any) -> bool:
+    """Whether there are many scores, of which a threshold passes over most."""
+    width = x.shape[-1]
+    is_few = not is_staged(k) and type(width) is int and 0 < k < _SORTED_FROM and 4 * k <= width
+    return bool(is_few) and x.dtype in p.FLOATS
 
-    def offer(start: Number, stop: Number) -> None:
-        for column in m.count(stop, start):
-            with m.when(_is_worse(m, _pair(m, heap, 0), pair := [m.widen(_key(m, row[column])), column])):
-                m.call(_address(_replace_worst), heap, count, *pair)
+
+def _least_of_best(m: Machine, row: Buffer, count: Number, room: Buffer) -> Value:
+    """A key that at least `count` of a row reach, and few more: that rank among the maxima of groups."""
+    kind, width = f"i{row.dtype.itemsize * 8}", row.size
+    least = m.value(-(2 ** (ir.BITS[kind] - 1)), kind)
+    groups = (2 * count + _SCANNED - 1) & -_SCANNED if type(count) is int else 0
+    if not (0 < groups <= _MOST_GROUPS and type(width) is int and width >= 2 * groups):
+        return least
+    lanes = range(0, groups, _SCANNED)
+
+    def raise_maxima(start: Number, *held: Value) -> list[Value]:
+        return [m.larger(_key(m, row[m.ramp(start + at, _SCANNED)]), each) for at, each in zip(lanes, held)]
+
+    maxima = m.fold(
+        raise_maxima, [m.value(least, kind, _SCANNED)] * len(lanes), width - groups + 1, 0, groups
+    )
+    for at, each in zip(lanes, maxima):
+        m.store(each, room.address, m.ramp(at, _SCANNED))
+
+    def count_reaching(at: Number, *held: Value) -> list[Value]:
+        key = m.load(room.address, at, kind)
+        return [total - m.change("sext", key >= each, kind) for total, each in zip(held, maxima)]
+
+    ranks = m.fold(count_reaching, [m.value(0, kind, _SCANNED)] * len(lanes), groups)
+    low_enough = (m.select(rank >= count, each, least) for rank, each in zip(ranks, maxima))
+    return m.across_lanes(functools.reduce(m.larger, low_enough), m.larger)
+
+
+def _collect(m: Machine, row: Buffer, room: Buffer, count: Number) -> None:
+    """Fill a heap with the best of a row. Only what reaches the key of its root is looked at."""
+    heap, least = room.address, m.widen(_least_of_best(m, row, count, room))
+
+    def offer(column: Number) -> None:
+        with m.when(_is_worse(m, _pair(m, heap, 0), pair := [m.widen(_key(m, row[column])), column])):
+            m.call(_address(_replace_worst), heap, count, *pair)
 
     for at in m.count(count):
-        _set_pair(m, heap, at, [m.value(_LEAST), m.value(row.size)])
+        _set_pair(m, heap, at, [least, m.value(row.size)])
     for start in m.count(scanned := row.size & -_SCANNED, 0, _SCANNED):
-        keys = _key(m, row[m.ramp(start, _SCANNED)])
-        with m.when((start < m.value(count)) | m.any_lane(keys > converted(m, m.load(heap), keys.kind))):
-            offer(start, start + _SCANNED)
-    offer(scanned, row.size)
+        keys, (worst, column) = _key(m, row[m.ramp(start, _SCANNED)]), _pair(m, heap, 0)
+        worst = converted(m, worst, keys.kind)
+        passed = m.lane_bits((keys > worst) | (m.equal(keys, worst) & (column > start)))
+
+        def offer_next(_: Number, left: Value, start: Number = start) -> list[Value]:
+            offer(start + m.instruction("llvm.cttz.i64", ir.INT64, 1, left, m.value(False, ir.BOOL)))
+            return [left & (left - 1)]
+
+        m.fold(offer_next, [passed], m.instruction("llvm.ctpop.i64", ir.INT64, 1, passed))
+    for column in m.count(row.size, scanned):
+        offer(column)
 
 
-@rule(top_k, dtypes=p.NUMBERS, when=_is_plain, only_in_loops=_ranks_many)
+@rule(top_k, dtypes=p.NUMBERS, when=_is_plain, only_in_loops=_ranks_many, gains_alone=_ranks_few_of_many)
 def rank(m: Machine, x: LazyTensor, k: LazyTensor, *, dtype: DType, ordered: bool) -> list[LazyTensor]:
     [count], (*outer, width), x = items(k), x.shape, m.stored(x)
     m.require(m.within(count, width + 1))
+    m.work.append(x.size * _WORK_A_SCORE)
     values, places = (m.empty([*outer, count], each) for each in (x.dtype, dtype))
     sorts = (count >= _SORTED_FROM) & (count * _SORTED_SHARE >= width)
     if type(count) is int and count < _SORTED_FROM:
         sorts = False
-    pairs = m.empty([m.select(sorts, 2 * width, count), 2], int64).address
+    words = m.select(sorts, 4 * width, 2 * count + _SCANNED)
 
     def give(row: Number, source: Buffer, rank: Number, column: Value) -> None:
         column = m.smaller(column, width - 1)
         values.flat()[row * count + rank] = source[column]
         places.flat()[row * count + rank] = converted(m, column, KINDS[dtype])
 
-    for row in m.count(m.select(sorts, math.prod(outer), 0)):
-        source = x.part(row * width, [width])
+    def by_sorting(row: Number, source: Buffer, pairs: Value) -> None:
         for column in m.count(width):
             _set_pair(m, pairs, column, [m.widen(_key(m, source[column])), column])
         m.call(_address(_sort), pairs, pairs + 16 * width, width, x.dtype.itemsize)
         for at in m.count(count):
             give(row, source, at, _pair(m, pairs, at)[1])
-    for row in m.count(m.select(sorts | (count < 1), 0, math.prod(outer))):
-        _collect(m, source := x.part(row * width, [width]), pairs, count)
+
+    def by_heap(row: Number, source: Buffer, room: Buffer) -> None:
+        _collect(m, source, room, count)
         for taken in m.count(count):
-            give(row, source, left := count - 1 - taken, _pair(m, pairs, 0)[1])
-            m.call(_address(_replace_worst), pairs, left, *_pair(m, pairs, left))
+            give(row, source, left := count - 1 - taken, _pair(m, room.address, 0)[1])
+            m.call(_address(_replace_worst), room.address, left, *_pair(m, room.address, left))
+
+    for [row], room in m.each_with_room([m.select(count < 1, 0, math.prod(outer))], width, words, int64):
+        source = x.part(row * width, [width])
+        for _ in m.count(m.select(sorts, 1, 0)):
+            by_sorting(row, source, room.address)
+        for _ in m.count(m.select(sorts, 0, 1)):
+            by_heap(row, source, room)
     return [values, places]
 
 

@@ -37,6 +37,11 @@ class MachineRule(Rule):
 
     It may be a function of the operands and the params.
     """
+    gains_alone: bool | Callable[..., bool] = False
+    """Whether it is far quicker than NumPy on many rows, so that tiled code takes it with no product near.
+
+    That holds outside loops too. It may be a function of the operands and the params.
+    """
 
 
 RULES = RuleTable(MachineRule)
@@ -92,5 +97,12 @@ def has_rule(apply: Apply, *, in_loop: bool = False) -> bool:
     fits = apply.primitive in RULES and fits_machine_code(apply)
     if not fits or (found := RULES.find(apply.primitive, apply.operands, apply.params)) is None:
         return False
-    limited = found.only_in_loops
-    return in_loop or not (limited(*apply.operands, **apply.params) if callable(limited) else limited)
+    return in_loop or not _holds(found.only_in_loops, apply)
+
+
+def gains_alone(apply: Apply) -> bool:
+    return has_rule(apply, in_loop=True) and _holds(RULES[apply.primitive].gains_alone, apply)
+
+
+def _holds(property: bool | Callable[..., bool], apply: Apply) -> bool:
+    return property(*apply.operands, **apply.params) if callable(property) else property

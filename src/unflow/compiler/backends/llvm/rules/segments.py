@@ -23,6 +23,7 @@ from unflow.ops.segments import (
     unsorted_segment_reduce,
 )
 
+_COSTLY = 4
 _DIVISORS: dict[str, Callable[[Machine, Value], Value] | None] = {
     "sum": None,
     "mean": lambda m, length: length,
@@ -34,17 +35,34 @@ def _is_count(x: Tensor) -> bool:
     return not x.ndim and x.dtype in p.INTEGERS
 
 
+def _ready(m: Machine, data: LazyTensor) -> LazyTensor:
+    """One thread combines the rows, so a costly formula is worked out first, by all."""
+    if data.cost < _COSTLY:
+        return data
+    m.work.append(data.size * data.cost)
+    return m.stored(data)
+
+
 def _are_unsorted(data: Tensor, ids: Tensor, count: Tensor, *, combiner: str) -> bool:
     how = "add" if combiner == "sum" else combiner
     return ids.ndim <= data.ndim and _is_count(count) and can_combine(data, ids, data, how)
 
 
-@rule(unsorted_segment_reduce, when=_are_unsorted, only_in_loops=lambda data, *_, **__: data.ndim > 2)
+def _has_float_rows(data: Tensor, ids: Tensor, *count: Tensor, combiner: str) -> bool:
+    return data.dtype in p.FLOATS and data.ndim > ids.ndim
+
+
+@rule(
+    unsorted_segment_reduce,
+    when=_are_unsorted,
+    only_in_loops=lambda data, *_, **__: data.ndim > 2,
+    gains_alone=_has_float_rows,
+)
 def reduce_unsorted(
     m: Machine, data: LazyTensor, ids: LazyTensor, count: LazyTensor, *, combiner: str
 ) -> LazyTensor:
     require_shape(m, ids, data.shape[: ids.ndim])
-    shape, ids = [*items(count), *data.shape[ids.ndim :]], m.stored(ids)
+    shape, ids, data = [*items(count), *data.shape[ids.ndim :]], m.stored(ids), _ready(m, data)
     if combiner == "sum":
         out = m.zeros(shape, data.dtype)
     else:
@@ -89,10 +107,10 @@ def _add_sorted(
     return m.map(lambda x, n: x / divisor(m, converted(m, m.larger(n, 1), kind)), data.dtype, out, column)
 
 
-@rule(segment_reduce, dtypes=p.FLOATS, when=_are_sorted)
+@rule(segment_reduce, dtypes=p.FLOATS, when=_are_sorted, gains_alone=True)
 def reduce_sorted(m: Machine, data: LazyTensor, ids: LazyTensor, *, combiner: str) -> LazyTensor:
     m.require_equal(data.shape[0], ids.size)
-    return _add_sorted(m, data, lambda at: at, ids, None, combiner)
+    return _add_sorted(m, _ready(m, data), lambda at: at, ids, None, combiner)
 
 
 @rule(sparse_segment_reduce, dtypes=p.FLOATS, when=_are_sorted)

@@ -18,7 +18,9 @@ from unflow.compiler.backends.interface import (
     Uses,
 )
 from unflow.compiler.backends.llvm.backend import is_available, profile_with
-from unflow.compiler.backends.llvm.rules import has_rule
+from unflow.compiler.backends.llvm.complex_numbers import split_complex_numbers
+from unflow.compiler.backends.llvm.rules import RULES as SMALL_RULES
+from unflow.compiler.backends.llvm.rules import gains_alone, has_rule
 from unflow.compiler.backends.llvm.rules.registry import fits_machine_code
 from unflow.compiler.backends.numpy.backend import NumPy
 from unflow.compiler.backends.scheduling import alternate
@@ -46,6 +48,7 @@ class TiledCode(Backend):
 
     name, cost = "tiled_code", costs.TILED_CODE
     uses_threads = compiles_slowly = True
+    passes = (split_complex_numbers,)
 
     def __init__(self, *, everywhere: bool = False) -> None:
         super().__init__(everywhere=everywhere)
@@ -55,7 +58,8 @@ class TiledCode(Backend):
         from unflow.compiler.backends.llvm.tiled.rules import RULES
 
         fits = apply.primitive in RULES and fits_machine_code(apply, packs=apply.primitive.heavy)
-        return bool(fits and RULES.find(apply.primitive, apply.operands, apply.params)) or has_rule(apply)
+        has_own_rule = bool(fits and RULES.find(apply.primitive, apply.operands, apply.params))
+        return has_own_rule or has_rule(apply) or gains_alone(apply)
 
     def narrows(self, apply: Apply, precision: str) -> bool:
         from unflow.compiler.backends.llvm.tiled import integers
@@ -79,14 +83,17 @@ class TiledCode(Backend):
         return super().place(joined, uses)
 
     def claim(self, applies: list[Apply], uses: Uses) -> list[Step]:
-        """It also takes convolutions in float64, which ONNX Runtime lacks. NumPy then stands in."""
-        if not any(map(_is_heavy_in_float64, applies)):
+        """It also takes runs of host steps that are much work. NumPy then stands in."""
+        if not any(map(_is_much_work, applies)):
             return list(applies)
         on_numbers = filter(_gives_numbers, filter(self.supports, applies))
         steps: list[Step] = []
         for is_supported, run in alternate(applies, set(on_numbers)):
-            is_own = is_supported and any(map(_is_heavy_in_float64, run))
-            steps += [self._joined(uses.region(run, NumPy()))] if is_own else run
+            is_own = is_supported and any(map(_is_much_work, run)) and len(run) <= costs.LONGEST_TILED_CODE
+            if is_own and (any(each.primitive.heavy for each in run) or not any(map(_uses_kernel, run))):
+                steps.append(uses.region(run, self, NumPy()))
+            else:
+                steps += run
         return steps
 
     def _pieces(self, step: Step, uses: Uses) -> list[Step]:
@@ -133,8 +140,18 @@ def _may_be_large(apply: Apply) -> bool:
     )
 
 
-def _is_heavy_in_float64(apply: Apply) -> bool:
-    return apply.primitive.heavy and type_of(apply.operands[0]).dtype == float64
+def _is_much_work(apply: Apply) -> bool:
+    """Whether a host step gains by threads. ONNX Runtime has no convolutions in float64."""
+    if apply.primitive.heavy:
+        return type_of(apply.operands[0]).dtype == float64
+    if isinstance(apply.primitive, p.Elementwise) and has_rule(apply):
+        return apply.outputs[0].dtype in p.FLOATS and costs.usual_size(apply.outputs[0].shape) >= _LARGE
+    return gains_alone(apply)
+
+
+def _uses_kernel(apply: Apply) -> bool:
+    """Runs with kernels, such as feature columns, are left to machine code, which is compiled at once."""
+    return apply.primitive in SMALL_RULES and SMALL_RULES[apply.primitive].uses_kernel
 
 
 def _gives_numbers(apply: Apply) -> bool:

@@ -233,6 +233,15 @@ class TiledMachine(Machine):
                     for at in self.count(self.smaller(start + span, length), start):
                         yield from ((*outer, at, *inner) for inner in self.each(shape[axis + 1 :], lanes))
 
+    def each_with_room(
+        self, shape: Index, work: Number, size: Number, dtype: DType
+    ) -> Iterator[tuple[Index, Buffer]]:
+        rooms, count = self.for_each_thread(size, dtype), math.prod(shape)
+        groups = self.ceiling(count, self.larger(self.quotient(_TASK_ELEMENTS, work), 1))
+        for thread, group in self.tasks(groups):
+            first, last = self.part_of(count, groups, group)
+            yield from ((index, rooms(thread)) for _, index in self.rows(first, last - first, shape))
+
     def rows(self, first: Number, count: Number, shape: Index) -> Iterator[tuple[Number, list[Number]]]:
         """For a range of positions in `shape`: each one's distance from the first, and its index."""
         if (axis := inner_axis(shape)) <= 0 or (type(shape[axis]) is int and shape[axis] < _SHORTEST_RUN):

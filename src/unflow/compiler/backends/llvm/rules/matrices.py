@@ -1,12 +1,13 @@
-"""Small factorisations and linear systems, as a Kalman filter or an implicit integrator has in each round.
+"""Small factorisations and linear systems, as a Kalman filter has in each round, or a mesh for each element.
 
 They leave to LAPACK a matrix that is large, or singular, or nearly so.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,10 +22,24 @@ from unflow.ops import solvers
 from unflow.ops.decompositions import Cholesky
 
 _LARGEST = 48
+_SMALL = 8
+"""Up to this size, LAPACK's calls take longer than its arithmetic."""
 
 
 def _are_matrices(first: Tensor, *others: Tensor, **params: bool) -> bool:
     return first.ndim >= 2 and all((x.dtype, x.ndim) == (first.dtype, first.ndim) for x in others)
+
+
+def _are_many_small(matrix: Tensor, *others: Tensor, **params: bool) -> bool:
+    sizes = [size for x in (matrix, *others) for size in x.shape[-2:]]
+    return matrix.ndim > 2 and all(type(size) is int and size <= _SMALL for size in sizes)
+
+
+_matrix_rule = functools.partial(rule, dtypes=p.FLOATS, only_in_loops=True, gains_alone=_are_many_small)
+
+
+def _each_matrix(m: Machine, x: LazyTensor) -> Iterator[Index]:
+    return m.each_apart(x.shape[:-2], work=4 * x.shape[-2] * x.shape[-2] * x.shape[-1])
 
 
 def _square(m: Machine, x: LazyTensor, columns: Number, *, adjoint: bool = False) -> LazyTensor:
@@ -45,18 +60,19 @@ def _minus_sum(
     return m.fold(lambda at, held: [held - term(at)], [total], stop, start)[0]
 
 
-@rule(Cholesky, dtypes=p.FLOATS, when=_are_matrices, only_in_loops=True)
+@_matrix_rule(Cholesky, when=_are_matrices)
 def cholesky(m: Machine, x: LazyTensor) -> LazyTensor:
     x, out = m.stored(_square(m, x, 0)), m.zeros(x.shape, x.dtype)
 
     def factor(batch: Index, i: Number, j: Number) -> Value:
         return _minus_sum(m, x[*batch, i, j], lambda k: out[*batch, i, k] * out[*batch, j, k], j)
 
-    for *batch, i in m.each(x.shape[:-1]):
-        for j in m.count(i):
-            out[*batch, i, j] = factor(batch, i, j) / out[*batch, j, j]
-        m.decline_unless((square := factor(batch, i, i)) > 0)
-        out[*batch, i, i] = m.intrinsic("sqrt", square)
+    for batch in _each_matrix(m, x):
+        for i in m.count(x.shape[-2]):
+            for j in m.count(i):
+                out[*batch, i, j] = factor(batch, i, j) / out[*batch, j, j]
+            m.decline_unless((square := factor(batch, i, i)) > 0)
+            out[*batch, i, i] = m.intrinsic("sqrt", square)
     return out
 
 
@@ -71,8 +87,9 @@ def _substitute(m: Machine, matrix: LazyTensor, x: Buffer, *, lower: bool) -> Bu
         )
         x[*batch, i, column] = rest / matrix[*batch, i, i]
 
-    for *batch, step, column in m.each(x.shape):
-        solve(batch, step if lower else size - 1 - step, column)
+    for batch in _each_matrix(m, x):
+        for step, column in m.each(x.shape[-2:]):
+            solve(batch, step if lower else size - 1 - step, column)
     return x
 
 
@@ -80,7 +97,7 @@ def _are_broadcast_matrices(matrix: Tensor, rhs: Tensor, **params: bool) -> bool
     return min(matrix.ndim, rhs.ndim) >= 2 and matrix.dtype == rhs.dtype
 
 
-@rule(solvers.MatrixTriangularSolve, dtypes=p.FLOATS, when=_are_broadcast_matrices, only_in_loops=True)
+@_matrix_rule(solvers.MatrixTriangularSolve, when=_are_broadcast_matrices)
 def solve_triangular(
     m: Machine, matrix: LazyTensor, rhs: LazyTensor, *, lower: bool, adjoint: bool
 ) -> LazyTensor:
@@ -91,39 +108,56 @@ def solve_triangular(
     return _substitute(m, matrix, _copy(m, rhs), lower=lower != adjoint)
 
 
-@rule(solvers.MatrixSolve, dtypes=p.FLOATS, when=_are_matrices, only_in_loops=True)
-def solve(m: Machine, matrix: LazyTensor, rhs: LazyTensor, *, adjoint: bool) -> LazyTensor:
-    """Gaussian elimination with partial pivoting."""
-    for a, b in zip(matrix.shape[:-1], rhs.shape[:-1]):
-        m.require_equal(a, b)
-    upper, x = _copy(m, _square(m, matrix, rhs.shape[-1], adjoint=adjoint)), _copy(m, rhs)
-    size, zero = upper.shape[-1], m.value(0, KINDS[x.dtype])
+def _eliminate(m: Machine, batch: Index, upper: Buffer, *sides: Buffer) -> Value:
+    """Make one matrix triangular, with partial pivoting, and give its determinant. `sides` go along."""
+    size, zero = upper.shape[-1], m.value(0, KINDS[upper.dtype])
 
-    def eliminate(batch: Index, k: Number) -> None:
+    def clear_column(k: Number, determinant: Value) -> list[Value]:
         def search(i: Number, row: Value, best: Value) -> list[Value]:
             found = m.intrinsic("fabs", upper[*batch, i, k])
             return [m.select(found > best, i, row), m.larger(found, best)]
 
         # A pivot that is lost beside the column's earlier entries may be a zero with another rounding.
         (row, pivot), (_, above) = m.fold(search, [k, zero], size, k), m.fold(search, [k, zero], k)
-        m.decline_unless((pivot > above * (64 * float(np.finfo(x.dtype).eps))) & (pivot < math.inf))
-        for each in (upper, x):
+        m.decline_unless((pivot > above * (64 * float(np.finfo(upper.dtype).eps))) & (pivot < math.inf))
+        for each in (upper, *sides):
             for j in m.count(each.shape[-1]):
                 each[*batch, k, j], each[*batch, row, j] = each[*batch, row, j], each[*batch, k, j]
         for i in m.count(size, k + 1):
             factor = upper[*batch, i, k] / upper[*batch, k, k]
-            for each, start in ((upper, k), (x, 0)):
-                for j in m.count(each.shape[-1], start):
+            for each in (upper, *sides):
+                for j in m.count(each.shape[-1], k if each is upper else 0):
                     each[*batch, i, j] -= factor * each[*batch, k, j]
+        return [m.select(m.equal(row, k), determinant, -determinant) * upper[*batch, k, k]]
 
-    for *batch, k in m.each(upper.shape[:-1]):
-        eliminate(batch, k)
-    for at in m.count(upper.size):
-        m.decline_unless(m.equal(value := upper.flat()[at], value))
+    [determinant] = m.fold(clear_column, [zero + 1], size)
+    for index in m.each(upper.shape[-2:]):
+        m.decline_unless(m.equal(value := upper[*batch, *index], value))
+    return determinant
+
+
+@_matrix_rule(solvers.MatrixDeterminant, when=_are_matrices)
+def determinant(m: Machine, x: LazyTensor) -> LazyTensor:
+    upper, out = _copy(m, _square(m, x, 0)), m.empty(x.shape[:-2], x.dtype)
+    for batch in _each_matrix(m, upper):
+        size = m.intrinsic("fabs", found := _eliminate(m, batch, upper))
+        # Such a product may have left the range only on the way.
+        m.decline_unless((size >= float(np.finfo(x.dtype).tiny)) & (size < math.inf))
+        out[batch] = found
+    return out
+
+
+@_matrix_rule(solvers.MatrixSolve, when=_are_matrices)
+def solve(m: Machine, matrix: LazyTensor, rhs: LazyTensor, *, adjoint: bool) -> LazyTensor:
+    for a, b in zip(matrix.shape[:-1], rhs.shape[:-1]):
+        m.require_equal(a, b)
+    upper, x = _copy(m, _square(m, matrix, rhs.shape[-1], adjoint=adjoint)), _copy(m, rhs)
+    for batch in _each_matrix(m, x):
+        _eliminate(m, batch, upper, x)
     return _substitute(m, upper, x, lower=False)
 
 
-@rule(solvers.MatrixInverse, dtypes=p.FLOATS, when=_are_matrices, only_in_loops=True)
+@_matrix_rule(solvers.MatrixInverse, when=_are_matrices)
 def invert(m: Machine, x: LazyTensor, *, adjoint: bool) -> LazyTensor:
     one = m.value(1, KINDS[x.dtype])
     identity = LazyTensor(x.dtype, x.shape, lambda index: m.select(m.equal(*index[-2:]), one, 0))
