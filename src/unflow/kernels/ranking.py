@@ -24,7 +24,7 @@ from unflow.kernels.jit import (
 )
 
 LAST_COLUMN = 2**31 - 1
-SHORT_ROW = 32
+SHORT_ROW = 16
 _MAGNITUDE = 2**31 - 1
 _NAN = -(2**31)
 

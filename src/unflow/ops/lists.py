@@ -71,7 +71,8 @@ class TensorList:
             raise Error(f"a list cannot have {size} elements")
         whole, rest = divmod(size, _CHUNK)
         if size <= len(self):
-            return replace(self, chunks=self.chunks[:whole] + ((self.chunks[whole][:rest],) if rest else ()))
+            kept = self.chunks[:whole] + ((self.chunks[whole][:rest],) if rest else ())
+            return TensorList(self.dtype, self.shape, kept, self.limit)
         blank = (None,) * _CHUNK
         chunks = [*self.chunks[:-1], *((chunk + blank)[:_CHUNK] for chunk in self.chunks[-1:])]
         return replace(self, chunks=tuple(chunks + [blank] * (whole + 1 - len(chunks)))).resized(size)
@@ -238,11 +239,11 @@ def TensorListPushBack(handle: Array, item: Array) -> Array:
 @_gives_list(lambda handle, shape, *, element_dtype: [type_of(handle), _one(handle, element_dtype)])
 def TensorListPopBack(handle: Array, element_shape: Array, *, element_dtype: DType) -> tuple[Array, Array]:
     source = _list(handle).expect(element_dtype)
-    if not len(source):
+    if (last := len(source) - 1) < 0:
         raise Error("the list is empty")
-    return dtypes.boxed(source.resized(len(source) - 1)), source.value_at(
-        len(source) - 1, _shape(element_shape)
-    )
+    item = source.chunks[-1][-1]
+    popped = source.value_at(last, _shape(element_shape)) if item is None else item
+    return dtypes.boxed(source.resized(last)), popped
 
 
 @op

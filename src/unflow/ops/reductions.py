@@ -34,6 +34,8 @@ def _reduced_type(x: Tensor, indices: Tensor, *, keep_dims: bool) -> Type:
 def _reduction(name: str, reduce: Callable[..., Tensor]) -> None:
     @host(_reduced_type)
     def reduce_at_run_time(x: Array, indices: Array, *, keep_dims: bool) -> Array:
+        if name == "Sum" and not indices.size:  # As in each step of a gradient where nothing was broadcast.
+            return x
         return reduce(x, _axes(indices, x.ndim), keep_dims)
 
     AT_RUN_TIME[name] = reduce_at_run_time

@@ -176,10 +176,10 @@ def _broadcast_args(s0: Array, s1: Array) -> Array:
 @host(lambda s0, s1: [Type(s0.dtype, (None,))] * 2)
 def BroadcastGradientArgs(s0: Array, s1: Array) -> tuple[Array, Array]:
     shapes = s0.tolist(), s1.tolist()
+    if shapes[0] == shapes[1] and s0.ndim == 1:
+        return s0[:0], s0[:0]
     rank = len(p.broadcast_shapes(*map(tuple, shapes)) or ())
-    padded: list[list[int]] = [
-        [] if shapes[0] == shapes[1] else [1] * (rank - len(each)) + each for each in shapes
-    ]
+    padded = [[1] * (rank - len(each)) + each for each in shapes]
     first, second = (np.array([at for at, size in enumerate(each) if size == 1], s0.dtype) for each in padded)
     return first, second
 

@@ -19,11 +19,13 @@ from unflow.compiler import pipeline
 from unflow.compiler.backends.interface import Region
 from unflow.compiler.backends.llvm import jit
 from unflow.compiler.backends.llvm.backend import is_available
-from unflow.compiler.backends.llvm.tiled import integers, winograd
+from unflow.compiler.backends.llvm.tiled import integers, pairing, skipping, winograd
 from unflow.compiler.backends.onnx import backend as onnx_backend
 from unflow.compiler.plan import Options, Plan, executables
 from unflow.ir.resources import Store
 from unflow.ir.values import Type
+from unflow.ops.fourier import transform_parts
+from unflow.ops.searching import top_k
 from unflow.prims import fused, recurrent
 from unflow.prims.resize import resize
 
@@ -93,6 +95,43 @@ def test_integers_and_casts():
 def test_products(kind, dtype, rows, depth, columns):
     w, bias = floats(depth, columns, dtype=dtype), floats(columns, dtype=dtype)
     check(kind, lambda x: [p.relu(p.affine(x, w, bias))], floats(rows, depth, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 200), (150, 600, 170), (7, 1100, 450)])
+def test_zeros_are_skipped_without_changing_a_bit(monkeypatch, dtype, rows, depth, columns):
+    w, x = floats(depth, columns, dtype=dtype), np.maximum(floats(rows, depth, dtype=dtype) - 1, 0)
+    x[1:2], x[2:3, -1], x[3:4, 0] = 0, np.nan, np.inf
+    tiles, kernel = [], skipping.skipping_kernel
+    monkeypatch.setattr(skipping, "skipping_kernel", lambda tile: tiles.append(tile) or kernel(tile))
+    monkeypatch.setattr(pairing, "vector_unit", lambda: jit.vector_unit()._replace(has_spare_adders=False))
+
+    def product():
+        return check("tiled", lambda x: [p.matmul(x, w)], floats(rows, depth, dtype=dtype)).run(x)[0]
+
+    skipped = product()
+    assert tiles
+    monkeypatch.setattr(skipping, "fewest_panels", lambda tile: columns)
+    np.testing.assert_array_equal(skipped, product())
+    np.testing.assert_allclose(skipped[:2], x[:2].astype(float) @ w, atol=1e-4)
+
+
+def test_a_zero_that_meets_an_infinite_weight_is_not_skipped():
+    w, x = floats(64, 200), np.zeros((5, 64), np.float32)
+    w[3, 7] = np.inf
+    [y] = check("tiled", lambda x: [p.matmul(x, w)], floats(5, 64)).run(x)
+    assert np.isnan(y).nonzero()[1].tolist() == [7] * 5
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("machine", np.float32), ("tiled", np.float64)])
+def test_fourier_transforms_and_ranking(kind, dtype):
+    def build(x):
+        spectra = transform_parts(x, kind="rfft", axis=2, length=60)
+        mixed = transform_parts(*spectra, kind="ifft", axis=1, length=14)
+        best, _ = top_k(x, np.int32(3), dtype=np.dtype(np.int32))
+        return [*mixed, *transform_parts(*spectra, kind="irfft", axis=2, length=60), best]
+
+    check(kind, build, floats(3, 11, 50, dtype=dtype))
 
 
 def test_products_of_bytes_are_exact(monkeypatch):
@@ -206,3 +245,10 @@ def test_a_ranker_whose_machine_code_calls_kernels_on_strings():
     assert "machine code" in model.plan()
     for name, want in plain.predict(example.REQUEST).items():
         np.testing.assert_allclose(model.predict(example.REQUEST)[name], want, 1e-5)
+
+
+@both
+def test_sines_of_float32_are_right_to_a_few_units_also_at_their_zeros(kind):
+    x = np.float32([*np.arange(4000) * (np.pi / 2), *np.linspace(-7, 7, 999), 1e-30, 6001, 3e38])
+    sine, cosine, _ = check(kind, lambda x: [p.sin(x), p.cos(x), p.exp(-x * x)], x[:-1]).run(x)
+    np.testing.assert_allclose([sine, cosine], [np.sin(x, dtype=float), np.cos(x, dtype=float)], rtol=4e-7)

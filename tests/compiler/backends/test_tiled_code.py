@@ -413,3 +413,20 @@ def test_large_steps_with_no_product_near(without_numpy):
     ids = np.arange(2000, dtype=np.int32) * 7 % 50
     check(build, floats(2000, 24).astype(np.float64), ids, shapes=[[None, 24], [None]], modes=["tiled"])
     assert {"unsorted_segment_reduce", "segment_reduce"} <= set(without_numpy)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_a_sparse_matrix_times_a_dense_one(without_numpy, adjoint):
+    def build(indices, values, b):
+        return tf.sparse.sparse_dense_matmul(tf.SparseTensor(indices, values, [19, 19]), b, adjoint, adjoint)
+
+    indices, shapes = np.random.default_rng(0).integers(0, 19, (200, 2)), [[None, 2], [None], [None, 19]]
+    check(build, indices, floats(200), floats(19, 19), shapes=shapes, modes=["tiled"])
+    assert "sparse_dense_matmul" in without_numpy
+
+
+@pytest.mark.parametrize("width", [1, 2, 7])
+def test_softmax_of_short_rows(alone, width):
+    x = floats(1003, width) * 30
+    x[5, 0], x[6, -1], x[7] = np.nan, -np.inf, -np.inf
+    check_tiled(lambda x: [tf.nn.softmax(x), tf.nn.log_softmax(x)], x)

@@ -101,3 +101,15 @@ def test_narrow_layers_on_one_input_become_one():
 
     used = compiled(build, floats(4, 12), floats(2, 6, 7, 2), shapes=[[None, 12], [None, 6, 7, 2]])
     assert (used["affine"], used["conv"]) == (2, 2)
+
+
+@pytest.mark.parametrize("method", ["nearest", "bilinear"])
+def test_an_image_is_multiplied_before_it_is_enlarged(method):
+    def build(coarse, fine):
+        joined = tf.concat([tf.image.resize(coarse, [6, 8], method), fine], 3)
+        return tf.nn.conv2d(joined, floats(1, 1, 21, 7), 1, "SAME") + floats(7)
+
+    coarse = floats(2, 3, 4, 16)
+    coarse[1, 2, 0, 5] = np.nan
+    used = compiled(build, coarse, floats(2, 6, 8, 5))
+    assert (used["affine"], used["conv"], used["concat"]) == (2, 0, 0)

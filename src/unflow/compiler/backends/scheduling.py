@@ -27,7 +27,6 @@ def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, 
     """Runs that are in turn not chosen and chosen, as few as dependencies and effects allow."""
     # The chosen have odd stages. Each runs as early as it can.
     stages: dict[Apply | None, int] = {}
-    groups = collections.defaultdict(list)
     last_effect = last_check = last_state = last_write = last_risk = 0
     has_writes = any(map(_writes, applies))
     for apply in applies:
@@ -40,7 +39,6 @@ def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, 
         elif apply.effect is Effect.CHECK:
             stage = max(stage, last_state)
         stage = stages[apply] = stage + (stage % 2 != (apply in chosen))
-        groups[stage].append(apply)
         last_risk = max(last_risk, stage if is_risky else 0)
         last_write = stage if _writes(apply) else last_write
         if apply.effect > Effect.CHECK:
@@ -48,7 +46,23 @@ def alternate(applies: Sequence[Apply], chosen: set[Apply]) -> list[tuple[bool, 
             last_state = stage if apply.effect is Effect.STATE else last_state
         elif apply.effect is Effect.CHECK:
             last_check = max(last_check, stage)
+    _delay_views(applies, stages)
+    groups = collections.defaultdict(list)
+    for apply in applies:
+        groups[stages[apply]].append(apply)
     return [(stage % 2 == 1, group) for stage, group in sorted(groups.items())]
+
+
+def _delay_views(applies: Sequence[Apply], stages: dict[Apply | None, int]) -> None:
+    """Move a view of an earlier value to its first user's run. A region would hand it on as a copy."""
+    first_uses: dict[Apply | None, int] = {}
+    for apply in reversed(applies):
+        stage, inputs = stages[apply], apply.inputs()
+        is_of_earlier = all(stages.get(x.producer, -1) < stage for x in inputs)
+        if stage % 2 and apply.primitive.gives_view and is_of_earlier and not _can_fail(apply):
+            stage = stages[apply] = stage + (first_uses.get(apply, stage) - stage) // 2 * 2
+        for x in inputs:
+            first_uses[x.producer] = min(first_uses.get(x.producer, stage), stage)
 
 
 def leave_preparation(

@@ -44,7 +44,7 @@ class Jitter:
         if not is_inexact(x.dtype):
             return x
         most = np.clip(self._ulps * epsilon(x.dtype), -_LARGEST_JITTER, _LARGEST_JITTER)
-        noise = self._random.uniform(-1, 1, x.shape)
+        noise: Array = self._random.uniform(-1, 1, x.shape)
         if x.dtype.kind == "c":  # The error of each part follows the size of the whole.
             noise = noise + 1j * self._random.uniform(-1, 1, x.shape)
         return np.asarray(x * (1 + most * noise)).astype(x.dtype)

@@ -26,9 +26,9 @@ from unflow.ir.values import Staged
 WORK_A_PART = 8_000_000
 """The least work for one thread's rows. It takes several times as long as waking the thread."""
 _ROWS_A_PART = 4
-_BYTES_A_BLOCK, _ROWS_A_BLOCK = 1 << 20, 48
-"""Rows are run in blocks that hold about so many bytes at a time, which stay in a core's own cache, and of at
-least so many rows.
+_BYTES_A_BLOCK, _USES_OF_A_WEIGHT = 1 << 20, 48
+"""Rows are run in blocks that hold about so many bytes at a time, which stay in a core's own cache. A block
+uses the average weight at least so often, which repays reading it.
 """
 WORK_A_JOINED_ELEMENT = 128
 """The work that takes as long as joining one element of the threads' results."""
@@ -43,6 +43,7 @@ class Split(NamedTuple):
     """Of the input whose size tells the work."""
     size_a_part: int
     size_a_block: int
+    rows_a_block: int
 
     @property
     def least_size(self) -> int:
@@ -64,7 +65,8 @@ def split_of(region: Region, threads: int) -> Split | None:
     row = usual_size(region.inputs[position].shape)
     part = max(WORK_A_PART * row // max(work, 1), 1)
     block = max(_BYTES_A_BLOCK * row // max(_peak_bytes(region), 1), part)
-    return Split(*axes, position, part if threads > 1 else block, block)
+    rows = max(-(-_USES_OF_A_WEIGHT * region.weight_count // max(work, 1)), 1)
+    return Split(*axes, position, part if threads > 1 else block, block, rows)
 
 
 def _peak_bytes(region: Region) -> int:
@@ -94,7 +96,7 @@ def run_in_parts(split: Split, threads: int, run: Callable[..., Sequence[Array]]
     if any(x.shape[axis] != rows for x, axis in zip(arguments, split.inputs) if axis is not None):
         return NotImplemented
 
-    blocks = max(min(size // split.size_a_block, rows // _ROWS_A_BLOCK) // count, 1)
+    blocks = max(min(size // split.size_a_block, rows // split.rows_a_block) // count, 1)
     if blocks == count == 1:
         return NotImplemented
 

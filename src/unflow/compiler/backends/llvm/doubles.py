@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 
-from unflow.compiler.backends.llvm.elementary import clipped, from_c, relu
+from unflow.compiler.backends.llvm.elementary import clipped, relu
 from unflow.compiler.backends.llvm.ir import DOUBLE, FLOAT, INT64, Code, Value
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 """Their sum is log(2), and the first has few enough bits that its product with an exponent is exact."""
 _ROUNDER = 1.5 * 2**52
 """Adding it rounds a number to an integer, which then lies in the low bits."""
-_HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32
-"""Its parts. The first three have so few bits that their products with a count of quarter turns are exact."""
-_MOST_ANGLE = 1e6
 _ROOT_OF_HALF_BITS = 0x3FE6A09E667F3BCD
 _TERMS, _BIAS, _FRACTION_BITS = 13, 1023, 52
 
 
-def _series(code: Code, coefficients: Iterable[float], x: Value) -> Value:
+def series(code: Code, coefficients: Iterable[float], x: Value) -> Value:
     """A polynomial, lowest power first."""
     *others, highest = coefficients
-    total = code.value(highest, DOUBLE)
+    total = code.value(highest, x.kind)
     for coefficient in reversed(others):
         total = code.intrinsic("fmuladd", total, x, coefficient)
     return total
@@ -34,7 +30,7 @@ def _reduced(code: Code, x: Value) -> tuple[Value, Value, Value]:
     shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     small = x - whole * _LN2_HIGH - whole * _LN2_LOW
-    series = _series(code, (1 / math.factorial(power) for power in range(2, _TERMS + 1)), small)
+    terms = series(code, (1 / math.factorial(power) for power in range(2, _TERMS + 1)), small)
     exponent = code.change("bitcast", shifted, INT64) - code.change(
         "bitcast", code.value(_ROUNDER, DOUBLE), INT64
     )
@@ -42,7 +38,7 @@ def _reduced(code: Code, x: Value) -> tuple[Value, Value, Value]:
         code.change("bitcast", part + _BIAS << _FRACTION_BITS, DOUBLE)
         for part in (exponent >> 1, exponent - (exponent >> 1))
     )
-    return code.intrinsic("fmuladd", series, small * small, small), a, b
+    return code.intrinsic("fmuladd", terms, small * small, small), a, b
 
 
 def _exp(code: Code, x: Value) -> Value:
@@ -89,7 +85,7 @@ def _log(code: Code, x: Value) -> Value:
     mantissa = code.change("bitcast", bits - (exponent << _FRACTION_BITS), DOUBLE)
     s = (mantissa - 1.0) / (mantissa + 1.0)
     n = code.change("sitofp", code.select(is_subnormal, exponent - _FRACTION_BITS, exponent), DOUBLE)
-    y = s * _series(code, (2 / power for power in range(1, 23, 2)), s * s) + n * _LN2_LOW + n * _LN2_HIGH
+    y = s * series(code, (2 / power for power in range(1, 23, 2)), s * s) + n * _LN2_LOW + n * _LN2_HIGH
     y = code.select(code.equal(x, 0), -math.inf, code.select(x < math.inf, y, x))
     return code.select(x < 0, math.nan, y)
 
@@ -102,32 +98,6 @@ def log1p(code: Code, x: Value) -> Value:
     rounded = x + 1.0
     is_exact = code.equal(rounded, 1.0) | code.equal(x, math.inf)
     return code.select(is_exact, x, log(code, rounded) * (x / (rounded - 1.0)))
-
-
-def _wave(name: str, code: Code, given: Value) -> Value:
-    """The sine or the cosine, of either type of float. The C library takes a vector with a huge angle."""
-    with code.when(code.any_lane(code.intrinsic("fabs", given) > _MOST_ANGLE)):
-        code.give(from_c(code, name, given))
-    x, terms = (given, 9) if given.kind == DOUBLE else (code.change("fpext", given, DOUBLE), 6)
-    shifted = code.intrinsic("fmuladd", x, 2 / math.pi, _ROUNDER)
-    for part in _HALF_PI:
-        x = code.intrinsic("fmuladd", shifted - _ROUNDER, -part, x)
-    quarters = code.change("bitcast", shifted, INT64) + int(name == "cos")
-    sine, cosine = (
-        _series(code, ((-1) ** n / math.factorial(2 * n + odd) for n in range(terms)), x * x)
-        for odd in (1, 0)
-    )
-    y = code.select(code.equal(quarters & 1, 0), sine * x, cosine)
-    y = code.select(code.equal(quarters & 2, 0), y, -y)
-    return y if given.kind == DOUBLE else code.change("fptrunc", y, FLOAT)
-
-
-def sin(code: Code, x: Value) -> Value:
-    return code.through(f"unflow.sin.{x.kind}", functools.partial(_wave, "sin"), x)
-
-
-def cos(code: Code, x: Value) -> Value:
-    return code.through(f"unflow.cos.{x.kind}", functools.partial(_wave, "cos"), x)
 
 
 def power_of_float32(code: Code, *operands: Value) -> Value:

@@ -1,7 +1,8 @@
 """Distributes a dense layer over the concat that feeds it, where that saves arithmetic.
 
-A part that is the same for many rows or positions is multiplied once. One-hot parts, and counts of ids, pick
-rows of the weights. It is a pass so that the layer has first taken in its bias and its batch norm.
+A part that is the same for many rows or positions is multiplied once, and an image before it is enlarged.
+One-hot parts, and counts of ids, pick rows of the weights. It is a pass so that the layer has first taken in
+its bias and its batch norm.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from unflow.ir.sizes import at_most, same, same_shape
 from unflow.ir.trace import Rewrites
 from unflow.ir.values import Apply, Block, Tensor, is_staged, is_typed
 from unflow.prims.bags import Column, EmbeddingTable, OneHot, bags, entries_of
+from unflow.prims.resize import resize
 
 _LEAST_WIDTH = 12
 """Fewer inputs are multiplied as fast as their result is added to the others'."""
@@ -31,8 +33,21 @@ _LEAST_REUSE = 3
 
 def distribute_products(block: Block, rewrites: Rewrites) -> Block:
     """`concat([a, b]) @ w -> a @ w[:n] + b @ w[n:]`, where `a` repeats rows, or is one-hot or counts."""
-    layers = (apply for apply in block.walk() if apply.primitive is p.affine)
-    return _Distributor(block, rewrites).result() if any(_gains(*each.operands) for each in layers) else block
+    gains = any(_gaining_layer(apply, apply.operands) for apply in block.walk())
+    return _Distributor(block, rewrites).result() if gains else block
+
+
+def _gaining_layer(apply: Apply, operands: Sequence[Tensor]) -> tuple[Tensor, Array, Array] | None:
+    """The input, the matrix and the bias of a dense layer or a pointwise convolution that gains."""
+    if apply.primitive not in (p.affine, p.conv) or any(map(is_staged, operands[1:])):
+        return None
+    x, w, *bias = operands
+    if apply.primitive is p.conv:
+        is_pointwise = {*w.shape[:-2], *apply.params["strides"]} == {1} and not np.any(apply.params["pads"])
+        if not (is_pointwise and is_typed(x) and same(x.shape[-1], w.shape[-2])):
+            return None
+    layer = x, w.reshape(w.shape[-2:]), bias[0] if bias else np.zeros(w.shape[-1], w.dtype)
+    return layer if _gains(*layer) else None
 
 
 def _parts(x: Tensor) -> Sequence[Tensor]:
@@ -53,7 +68,7 @@ def _is_cheaper_alone(x: Tensor) -> bool:
         return False
     if counted := made_by(x, bags):
         return any(map(_is_wide_one_hot, counted.params["columns"]))
-    return _repeated(x) is not None or one_hot_ids(x) is not None or _gather_of_few(x) is not None
+    return _repeated(x) is not None or one_hot_ids(x) is not None or _spread_from_few(x) is not None
 
 
 def _repeated(x: Tensor) -> Tensor | None:
@@ -64,15 +79,14 @@ def _repeated(x: Tensor) -> Tensor | None:
     return source if broadcasts_into(x, source) else None
 
 
-def _gather_of_few(x: Tensor) -> Apply | None:
-    """The gather that takes the rows of `x` from fewer computed ones, as edges take those of their nodes."""
-    if not (gather := made_by(x, p.gather_p)):
+def _spread_from_few(x: Tensor) -> Apply | None:
+    """What makes the rows of `x` from fewer computed ones: a resize, or a gather as of nodes by edges."""
+    if not (spread := made_by(x, p.gather_p, resize)):
         return None
-    source = gather.operands[0]
-    takes_rows = is_staged(source) and gather.params["axis"] < source.ndim - 1
-    return (
-        gather if takes_rows and at_most(_LEAST_REUSE * math.prod(source.shape), math.prod(x.shape)) else None
-    )
+    source = spread.operands[0]
+    takes_rows = spread.primitive is resize or spread.params["axis"] < source.ndim - 1
+    is_fewer = at_most(_LEAST_REUSE * math.prod(source.shape), math.prod(x.shape))
+    return spread if is_staged(source) and source.dtype == x.dtype and takes_rows and is_fewer else None
 
 
 def _is_wide_one_hot(column: Column) -> bool:
@@ -83,9 +97,9 @@ def _is_wide_one_hot(column: Column) -> bool:
 
 class _Distributor(Retracer):
     def emit(self, apply: Apply, operands: list[Tensor]) -> Sequence[Tensor]:
-        if apply.primitive is not p.affine or not _gains(*operands):
+        if not (layer := _gaining_layer(apply, operands)):
             return super().emit(apply, operands)
-        x, w, bias = operands
+        x, w, bias = layer
         parts, zeros = _parts(x), np.zeros_like(bias)
         terms: list[Tensor] = []
         dense: list[tuple[Tensor, Array]] = []
@@ -97,9 +111,9 @@ class _Distributor(Retracer):
             elif counted := made_by(part, bags):
                 terms.append(_picked_rows(counted, rows))
                 dense += _other_bags(counted, rows)
-            elif gather := _gather_of_few(part):
-                source, indices = gather.operands
-                terms.append(p.gather_p(p.affine(source, rows, zeros), indices, **gather.params))
+            elif spread := _spread_from_few(part):
+                source, how = spread.operands
+                terms.append(spread.primitive(p.affine(source, rows, zeros), how, **spread.params))
             else:
                 source = _repeated(part)
                 terms.append(p.affine(part if source is None else source, rows, zeros))

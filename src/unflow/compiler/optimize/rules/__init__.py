@@ -103,6 +103,8 @@ RULES = (
     embeddings.concat_bags,
     embeddings.add_bags,
     dilations.dilate,
+    dilations.crop_by_padding_less,
+    dilations.drop_idle_taps,
     fusions.fuse_formula,
     fusions.fuse_mean,
     fusions.cancel_factor,

@@ -40,7 +40,7 @@ def _on_arrays(apply: Apply) -> Callable[..., tuple[Array, ...] | None]:
             given = rule(*operands)
         except Exception:  # Python then drives the loop, and raises this with its node.
             return None
-        results = [np.array(x, order="C") for x in (given if apply.many else [given][: len(types)])]
+        results = [np.asarray(x, order="C") for x in (given if apply.many else [given][: len(types)])]
         return tuple(results) if [(x.dtype, x.ndim) for x in results] == types else None
 
     return call

@@ -266,6 +266,13 @@ class Expressions:
             "zext", self.pure(f"bitcast {condition} to {bits}", bits, condition, lanes=1), INT64
         )
 
+    def count_bits(self, x: Value) -> Value:
+        return self.instruction("llvm.ctpop.i64", INT64, 1, x)
+
+    def lowest_bit(self, x: Value) -> Value:
+        """The position of the lowest bit that is set, which one must be."""
+        return self.instruction("llvm.cttz.i64", INT64, 1, x, self.value(True, BOOL))
+
     def lane_by_lane(self, function: Callable[..., Value], *numbers: Number) -> Value:
         operands = self.alike(*numbers)
         if (lanes := operands[0].lanes) == 1:

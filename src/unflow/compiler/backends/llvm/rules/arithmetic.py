@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from unflow import prims as p
-from unflow.compiler.backends.llvm import doubles, elementary, ir
+from unflow.compiler.backends.llvm import doubles, elementary, ir, waves
 from unflow.compiler.backends.llvm.elementary import clipped, from_c, relu
 from unflow.compiler.backends.llvm.ir import Number, Value
 from unflow.compiler.backends.llvm.machine import Machine
@@ -122,8 +122,8 @@ _elementwise(masked, p.INTEGERS, lambda m, x, y: x & y, saves_passes=None)
 _elementwise(p.where, p.BOOLS, lambda m, condition, x, y: m.select(m.value(condition), x, y), saves_passes=2)
 _GELUS = {"none": elementary.gelu, "tanh": elementary.gelu_by_tanh}
 ON_VECTORS: dict[Any, Callable[..., Value]] = {
-    p.sin: doubles.sin,
-    p.cos: doubles.cos,
+    p.sin: waves.sin,
+    p.cos: waves.cos,
     p.power: doubles.power_of_float32,
     p.exp: elementary.exp,
     p.log: elementary.log,
@@ -138,8 +138,8 @@ ON_VECTORS: dict[Any, Callable[..., Value]] = {
     fused.gelu: lambda m, x, *, approximate: _GELUS[approximate](m, x),
 }
 ON_DOUBLES: dict[Any, Callable[..., Value]] = {
-    p.sin: doubles.sin,
-    p.cos: doubles.cos,
+    p.sin: waves.sin,
+    p.cos: waves.cos,
     p.log: doubles.log,
     p.log1p: doubles.log1p,
     p.exp: doubles.exp,

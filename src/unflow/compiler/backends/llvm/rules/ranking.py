@@ -166,10 +166,10 @@ def _collect(m: Machine, row: Buffer, room: Buffer, count: Number) -> None:
         passed = m.lane_bits((keys > worst) | (m.equal(keys, worst) & (column > start)))
 
         def offer_next(_: Number, left: Value, start: Number = start) -> list[Value]:
-            offer(start + m.instruction("llvm.cttz.i64", ir.INT64, 1, left, m.value(False, ir.BOOL)))
+            offer(start + m.lowest_bit(left))
             return [left & (left - 1)]
 
-        m.fold(offer_next, [passed], m.instruction("llvm.ctpop.i64", ir.INT64, 1, passed))
+        m.fold(offer_next, [passed], m.count_bits(passed))
     for column in m.count(row.size, scanned):
         offer(column)
 

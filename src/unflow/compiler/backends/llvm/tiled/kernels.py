@@ -13,7 +13,7 @@ from unflow.compiler.backends.llvm.tiled.machine import lanes_of
 from unflow.compiler.backends.precision import BFLOAT16, INT8
 from unflow.dtypes import DType
 
-_BLOCK = 512
+BLOCK = 512
 """Terms are summed in blocks of this many, so that long sums stay accurate."""
 _MOST_ROWS = 8
 """Each row of a tile takes a register for its address."""
@@ -83,7 +83,7 @@ def _multiply_add(code: Code, precision: str, x: Value, w: Value, total: Value) 
     return total + code.instruction(_WIDENING[lanes], INT32, lanes, sums, code.value(1, "i16", 2 * lanes))
 
 
-def _store_or_add(code: Code, out: Value, places: list[Number], totals: list[Value], adds: Value) -> None:
+def store_or_add(code: Code, out: Value, places: list[Number], totals: list[Value], adds: Value) -> None:
     with code.when(adds < 1):
         for place, total in zip(places, totals):
             code.store(total, out, place)
@@ -133,14 +133,14 @@ def kernel(tile: Tile) -> int:
             return totals
 
         totals = [code.value(0, kind, lanes)] * (height * tile.vectors)
-        stop = code.smaller(start + _BLOCK, depth)
+        stop = code.smaller(start + BLOCK, depth)
         if tile.paired:
             totals = code.fold(paired_step, totals, stop & -PAIRED_GROUP, start, PAIRED_GROUP)
         totals = code.fold(step, totals, stop, stop & -PAIRED_GROUP if tile.paired else start)
         places = [(top + row) * out_stride + piece for row in range(height) for piece in pieces]
-        _store_or_add(code, out, places, totals, adds + start)
+        store_or_add(code, out, places, totals, adds + start)
 
-    for start in code.count(code.larger(depth, 1), 0, _BLOCK):
+    for start in code.count(code.larger(depth, 1), 0, BLOCK):
         top: Number = 0
         for height, least in ((tile.rows, tile.rows // 2 + 1), (tile.rows // 2, 2), (1, 1)):
 
@@ -174,11 +174,11 @@ def row_kernel(tile: Tile) -> int:
             weights = (code.load(each, at * tile.width + piece, kind) for each in sources for piece in pieces)
             return [_multiply_add(code, tile.precision, x, w, total) for w, total in zip(weights, totals)]
 
-        for start in code.count(code.larger(depth, 1), 0, _BLOCK):
+        for start in code.count(code.larger(depth, 1), 0, BLOCK):
             zeros = [code.value(0, kind, lanes)] * (panels * tile.vectors)
-            totals = code.fold(step, zeros, code.smaller(start + _BLOCK, depth), start)
+            totals = code.fold(step, zeros, code.smaller(start + BLOCK, depth), start)
             places = [(first + at) * out_step + piece for at in range(panels) for piece in pieces]
-            _store_or_add(code, out, places, totals, adds + start)
+            store_or_add(code, out, places, totals, adds + start)
         return [first + panels]
 
     first: Number = 0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from unflow.compiler.backends.llvm.ir import Number, Value
 from unflow.compiler.backends.llvm.tensors import Buffer, Index, LazyTensor
+from unflow.compiler.backends.llvm.tiled import skipping
 from unflow.compiler.backends.llvm.tiled.kernels import kernel, row_kernel
 from unflow.compiler.backends.llvm.tiled.machine import Slabs, TiledMachine
 from unflow.compiler.backends.llvm.tiled.packing import Packed, Rows
@@ -37,9 +38,14 @@ def multiply_block(
     chunk: Number = 0,
     next_matrix: Number = None,
     prefetches: bool = True,
+    skips_zeros: bool = False,
 ) -> None:
     """Put into the matrix `out`, or after the first chunk add to it, the product with a range of panels."""
     first, last = panels
+    if skips_zeros and _may_skip_zeros(left, right):
+        packed = right.address(matrix, first, chunk * left.depth), right.panel_size, last - first
+        operands = out.address, out.shape[1], left.address, left.stride, *packed, left.count, left.depth
+        last = m.select(m.call(skipping.skipping_kernel(right.tile), *operands, chunk) > 0, first, last)
     if not right.tile.paired and (type(left.count) is not int or left.count == 1):
         with m.when(is_row := m.equal(m.value(left.count), 1)):
             start, step = right.address(matrix, first, chunk * left.depth), right.panel_size
@@ -60,6 +66,11 @@ def multiply_block(
             *arguments,
             m.select(panel + 1 < last, following, after) if prefetches else source,
         )
+
+
+def _may_skip_zeros(left: Rows, right: Packed) -> bool:
+    is_deep = type(left.depth) is int and left.depth >= skipping.terms_a_step(right.tile)
+    return right.is_finite and is_deep and right.count >= skipping.fewest_panels(right.tile)
 
 
 class Blocks:
@@ -170,7 +181,7 @@ def multiply(
                 scaled = Scaled(both, places(thread), terms(thread).with_shape([tallest, 3]), blocks.height)
                 _multiply_in_pairs(m, out, pairing.scale(block, scaled), block, scaled, right, panels)
             else:
-                multiply_block(m, out, block, right, right_of(matrix), panels, chunk)
+                multiply_block(m, out, block, right, right_of(matrix), panels, chunk, skips_zeros=True)
         start, stop = (panel * right.tile.width for panel in panels)
         for row, index in m.rows(top, count, left.rows):
             place, own = (

@@ -23,6 +23,8 @@ class Packed(NamedTuple):
     panels: Buffer
     tile: Tile
     columns: Number
+    is_finite: bool = False
+    """Whether they are known to be plain, finite floats, so that their products with zeros add nothing."""
 
     @property
     def count(self) -> Number:
@@ -64,7 +66,11 @@ def pack_constant(
         return panels
 
     panels = m.shared.derived(source, (how, columns, chosen), pack)
-    return Packed(m.unknown_constant(panels), chosen, columns)
+    is_finite = (
+        not (chosen.paired or chosen.precision)
+        and np.isfinite([panels.min(initial=0), panels.max(initial=0)]).all()
+    )
+    return Packed(m.unknown_constant(panels), chosen, columns, bool(is_finite))
 
 
 def pack(m: TiledMachine, x: LazyTensor, precision: str = "") -> Packed:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 
 from unflow import prims as p
@@ -16,6 +18,7 @@ from unflow.kernels import formulas
 from unflow.prims import fused
 
 _TASK_ELEMENTS = 2**12
+_EXP_STEPS = 4
 _BLOCK = 2**12
 """Elements are summed in blocks of this many, so that long sums stay accurate."""
 
@@ -69,8 +72,28 @@ def _lines(m: TiledMachine, x: LazyTensor) -> Iterator[tuple[Index, Buffer]]:
             yield index, line
 
 
+def _softmax_of_short_rows(m: TiledMachine, x: LazyTensor, log: bool) -> LazyTensor:
+    """Each lane takes a row of its own."""
+    rows = m.stored(x).with_shape([math.prod(x.shape[:-1]), width := x.shape[-1]])
+    out = m.empty(rows.shape, x.dtype)
+    for [row] in m.each_apart(rows.shape[:1], m.lanes, _EXP_STEPS * width):
+        given = [rows[row, column] for column in range(width)]
+        peak = functools.reduce(m.larger, given)
+        weights = [formulas.exp_of_nonpositive(each - peak) for each in given]
+        total = functools.reduce(operator.add, weights)
+        for column, (each, weight) in enumerate(zip(given, weights)):
+            result = each - peak - logarithm(m, total) if log else weight * (1 / total)
+            for lane in range(result.lanes):
+                place = row.first + lane if result.lanes > 1 else row
+                out[place, column] = m.shuffle(result, [lane]) if result.lanes > 1 else result
+    return out.with_shape(x.shape)
+
+
 @rule(p.softmax, dtypes=p.FLOAT32, when=lambda x, *, log: x.ndim > 0)
 def softmax(m: TiledMachine, x: LazyTensor, *, log: bool) -> LazyTensor:
+    if type(width := x.shape[-1]) is int and 0 < width < m.lanes:
+        return _softmax_of_short_rows(m, x, log)
+
     def produce(visit: Visit) -> None:
         for index, line in _lines(m, x):
             peak = filled(m, line, x.shape[-1], lambda at, index=index: x[*index, at])  # type: ignore[misc]
