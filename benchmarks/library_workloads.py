@@ -1,21 +1,26 @@
 """Architectures as other libraries build them: `python library_workloads.py FOLDER [NAME...]`.
 
-Their first measurement gives unflow's headline figure. They have been profiled since, so replace them before
+Their first measurement gives unflow's headline figure. Once they have been profiled, replace them before
 measuring that anew. Weights are random, and nothing is downloaded. `run` installs the libraries.
 """
 
+import importlib.util
 import os
 import sys
-import types
+from unittest import mock
 
 import numpy as np
 import workloads
 from workloads import floats, keras, rng, tf, workload
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "DDE_BACKEND": "tensorflow.compat.v1", "KERAS_BACKEND": "tensorflow"}
-# On import, DeepCTR would ask the network for its newest version.
-sys.modules["deepctr.utils"] = types.SimpleNamespace(check_version=lambda version: None)
+os.environ["DDE_BACKEND"] = "tensorflow.compat.v1"
 FIRST_TEN = set(workloads.WORKLOADS)
+
+
+def skip_set_up(*packages):
+    """Lets a package's modules be imported without its `__init__`, which imports all or asks the network."""
+    for name in packages:
+        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
 
 
 def export(path, model, answer, request, *, open_axes=1):
@@ -29,196 +34,196 @@ def export(path, model, answer, request, *, open_axes=1):
         for name, x in sample.items()
     }
     module = tf.Module()
-    # Keras 3 wraps TensorFlow's variables, and keeps those of its seeds beside the weights.
-    module.weights = [x if isinstance(x, tf.Variable) else x.value for x in model.variables]
+    module.weights = list(model.variables)
     tf.saved_model.save(module, path, tf.function(answer).get_concrete_function(**specs))
     return request
-
-
-def export_ranker(path, kind, embedding_size):
-    """A model of DeepCTR on Criteo's columns, with embeddings as large as trained ones."""
-    import deepctr.models
-    from deepctr.feature_column import DenseFeat, SparseFeat
-
-    sparse = [SparseFeat(f"c{at}", 5000, embedding_size) for at in range(26)]
-    dense = [DenseFeat(f"i{at}") for at in range(13)]
-    model = getattr(deepctr.models, kind)(sparse + dense, sparse + dense)
-    for weights in (each for each in model.weights if "embedding" in each.name):
-        weights.assign(floats(*weights.shape) / 4)
-
-    def request(n):
-        ids = {column.name: rng.integers(1, 5000, (n, 1), np.int32) for column in sparse}
-        return ids | {column.name: floats(n, 1) for column in dense}
-
-    return export(path, model, lambda **x: {"click": model(x)}, request)
-
-
-@workload(1, 500)
-def dcn_mix(path):
-    return export_ranker(path, "DCNMix", 16)
-
-
-@workload(1, 500)
-def difm(path):
-    return export_ranker(path, "DIFM", 8)
-
-
-@workload(1000)
-def crystal_graph(path):
-    """Atoms with twelve neighbours each."""
-    from spektral.layers import CrystalConv
-
-    model = keras.layers.Layer()
-    model.steps = [CrystalConv() for _ in range(3)]
-    model.head = keras.layers.Dense(1)
-
-    def answer(atoms, neighbours, bonds):
-        count = tf.shape(atoms, tf.int64)[0]
-        edges = tf.stack([tf.repeat(tf.range(count), 12), tf.reshape(neighbours, [-1])], 1)
-        adjacency = tf.SparseTensor(edges, tf.ones(tf.shape(edges)[:1]), [count, count])
-        for layer in model.steps:
-            atoms = layer([atoms, adjacency, tf.reshape(bonds, [-1, 40])])
-        return {"energy": model.head(atoms)}
-
-    def request(n):
-        neighbours = np.sort(rng.integers(0, n, (n, 12)))
-        return {"atoms": floats(n, 64) / 4, "neighbours": neighbours, "bonds": floats(n, 12, 40) / 4}
-
-    return export(path, model, answer, request)
 
 
 def images(*shape):
     return lambda n: {"pixels": floats(n, *shape)}
 
 
-def transformer(kind, **config):
-    import transformers
+def export_user_tower(path, kind, **options):
+    """The half of a DeepMatch model that runs for each request, on histories of up to 50 items."""
+    skip_set_up("deepctr", "deepmatch")
+    from deepctr.feature_column import SparseFeat, VarLenSparseFeat
+    from deepmatch import utils
 
-    return getattr(transformers, f"TF{kind}Model")(getattr(transformers, f"{kind}Config")(**config))
+    utils.get_item_embedding = lambda *given: None  # The other half, which needs TensorFlow 1.
+    from deepmatch import models
+
+    items, profile = SparseFeat("item", 20000, 32), [SparseFeat(name, 5000, 16) for name in ("user", "city")]
+    history = VarLenSparseFeat(
+        SparseFeat("hist_item", 20000, 32, embedding_name="item"), 50, "mean", "hist_len"
+    )
+    sampler = utils.NegativeSampler("uniform", 5, "item")
+    whole = getattr(models, kind)([*profile, history], [items], sampler_config=sampler, **options)
+    model = keras.Model(whole.user_input, whole.user_embedding)
+    for weights in (each for each in model.weights if "embeddings" in each.name):
+        weights.assign(floats(*weights.shape) / 4)
+
+    def request(n):
+        lengths = rng.integers(1, 51, (n, 1), np.int32)
+        ids = {column.name: rng.integers(1, 5000, (n, 1), np.int32) for column in profile}
+        seen = rng.integers(1, 20000, (n, 50), np.int32) * (np.arange(50) < lengths)
+        return ids | {"hist_item": seen, "hist_len": lengths}
+
+    return export(path, model, lambda **x: {"interests": model(x)}, request)
+
+
+@workload(1, 256)
+def mind(path):
+    return export_user_tower(path, "MIND", k_max=4, user_dnn_hidden_units=(128, 32))
+
+
+@workload(1, 256)
+def comirec(path):
+    return export_user_tower(path, "ComiRec", k_max=4, user_dnn_hidden_units=(128, 32))
+
+
+def keras_ocr(module):
+    skip_set_up("keras_ocr")
+    for unused in ("cv2", "efficientnet", "efficientnet.tfkeras", "keras_ocr.tools"):
+        sys.modules[unused] = mock.MagicMock()
+    return importlib.import_module(f"keras_ocr.{module}")
 
 
 @workload(1, 8)
-def mobilebert(path):
-    model = transformer("MobileBert", vocab_size=8000, num_hidden_layers=8, initializer_range=0.04)
-
-    def request(n):
-        mask = (np.arange(96) < rng.integers(24, 97, (n, 1))).astype(np.int32)
-        return {"input_ids": rng.integers(4, 8000, (n, 96), np.int32) * mask, "attention_mask": mask}
-
-    return export(path, model, lambda **x: {"first": model(**x)[0][:, 0]}, request, open_axes=2)
+def crnn(path):
+    """A reader of words, with its spatial transformer."""
+    library = keras_ocr("recognition")
+    _, model, *_ = library.build_model(library.DEFAULT_ALPHABET, **library.DEFAULT_BUILD_PARAMS)
+    workloads.calibrated(model, floats(4, 31, 200, 1))
+    return export(path, model, lambda pixels: {"letters": model(pixels)}, images(31, 200, 1))
 
 
 @workload(1)
-def swiftformer(path):
-    model = transformer("SwiftFormer")
-    return export(path, model, lambda pixels: {"hidden": model(pixels)[0]}, images(3, 224, 224))
+def craft(path):
+    """A detector of text, for pictures of any size."""
+    model = workloads.calibrated(keras_ocr("detection").build_keras_model(), floats(2, 128, 128, 3))
+    return export(path, model, lambda pixels: {"maps": model(pixels)}, images(256, 256, 3), open_axes=3)
+
+
+def export_speech(path, build):
+    """An encoder of TensorFlowASR after its log-mel front end, on five seconds of speech."""
+    skip_set_up("tensorflow_asr")
+    vars(sys.modules["tensorflow_asr"]).update(keras=keras, tf=tf)
+    as_keras = {
+        name.replace("tf_", "", 1): x for name, x in sys.modules.items() if name.startswith("tf_keras")
+    }
+    with mock.patch.dict(sys.modules, as_keras):
+        skip_set_up(*(f"tensorflow_asr.{name}" for name in ("models", "models.layers", "models.encoders")))
+        from tensorflow_asr.models.layers.feature_extraction import FeatureExtraction
+
+        model = tf.Module()
+        model.features, model.encoder = FeatureExtraction(), build()
+
+        def answer(samples):
+            features, lengths = model.features(
+                (samples, tf.fill(tf.shape(samples)[:1], tf.shape(samples)[1]))
+            )
+            return {"frames": model.encoder((features, lengths, None))[0]}
+
+        return export(path, model, answer, lambda n: {"samples": floats(n, 80000) / 8}, open_axes=2)
 
 
 @workload(1)
-def moonshine(path):
-    """The tiny size, on five seconds of speech and twenty tokens."""
-    from keras_hub.models import MoonshineBackbone
+def conformer(path):
+    def build():
+        from tensorflow_asr.models.encoders.conformer import ConformerEncoder
+        from tensorflow_asr.models.layers.subsampling import Conv2dSubsampling
 
-    model = MoonshineBackbone(8000, 288, 6, 6, 288, 288, 8, 8, partial_rotary_factor=0.9)
+        layers = {"filters": [144] * 2, "kernels": [3] * 2, "strides": [2] * 2, "paddings": ["causal"] * 2}
+        layers |= {"norms": ["batch"] * 2, "activations": ["swish"] * 2}
+        return ConformerEncoder(
+            {"class_name": keras.utils.get_registered_name(Conv2dSubsampling), "config": layers}, num_blocks=8
+        )
 
-    def request(n):
-        return {
-            "encoder_input_values": floats(n, 80000, 1),
-            "encoder_padding_mask": np.ones((n, 80000), bool),
-            "decoder_token_ids": rng.integers(0, 8000, (n, 20), np.int32),
-            "decoder_padding_mask": np.ones((n, 20), bool),
-        }
-
-    return export(path, model, lambda **x: {"hidden": model(x)["decoder_sequence_output"]}, request)
-
-
-@workload(1, 8)
-def parseq(path):
-    """The tiny size, which reads a word in a picture."""
-    from keras_hub.models import PARSeqBackbone, ViTBackbone
-
-    encoder = ViTBackbone((32, 128, 3), (4, 8), 12, 3, 192, 768, use_class_token=False)
-    model = PARSeqBackbone(encoder, 97, 25, 192, 1, 6, 768)
-
-    def request(n):
-        tokens = rng.integers(0, 97, (n, 25), np.int32)
-        return {"images": floats(n, 32, 128, 3), "token_ids": tokens, "padding_mask": np.ones_like(tokens)}
-
-    return export(path, model, lambda **x: {"letters": model(x)}, request)
+    return export_speech(path, build)
 
 
 @workload(1)
-def d_fine(path):
-    """The nano size of a detector that is a transformer, with deformable attention."""
-    from keras_hub.models import DFineBackbone, HGNetV2Backbone
+def contextnet(path):
+    def build():
+        from tensorflow_asr.models.encoders.contextnet import ContextNetEncoder
 
-    common = {"image_shape": (320, 320, 3), "out_features": ["stage3", "stage4"]}
-    stages = [[16, 16, 64, 1, 3, 3], [64, 32, 256, 1, 3, 3], [256, 64, 512, 2, 3, 5]]
-    features = HGNetV2Backbone(
-        depths=[1, 1, 2, 1],
-        embedding_size=16,
-        hidden_sizes=[64, 256, 512, 1024],
-        stem_channels=[3, 16, 16],
-        hidden_act="relu",
-        use_learnable_affine_block=True,
-        stackwise_stage_filters=[*stages, [512, 128, 1024, 1, 3, 5]],
-        apply_downsample=[False, True, True, True],
-        use_lightweight_conv_block=[False, False, True, True],
-        **common,
+        first = {"nlayers": 1, "kernel_size": 5, "filters": 256, "strides": 1, "residual": False}
+        rest = [first | {"nlayers": 5, "strides": stride, "residual": True} for stride in (1, 2, 1, 2, 1, 1)]
+        return ContextNetEncoder([first, *rest])
+
+    return export_speech(path, build)
+
+
+def model_garden(module):
+    skip_set_up(
+        "official.core", "official.vision", "official.vision.modeling", "official.vision.modeling.backbones"
     )
-    encoder = {"encoder_in_channels": [512, 1024], "encoder_hidden_dim": 128, "encoder_ffn_dim": 512}
-    encoder |= {"num_encoder_layers": 1, "num_attention_heads": 8, "encode_proj_layers": [1]}
-    encoder |= {"hidden_expansion": 0.34, "depth_multiplier": 0.5, "feat_strides": [16, 32]}
-    decoder = {"decoder_in_channels": [128, 128], "hidden_dim": 128, "decoder_ffn_dim": 512}
-    decoder |= {"num_decoder_layers": 3, "decoder_attention_heads": 8, "decoder_n_points": [6, 6]}
-    decoder |= {"num_queries": 300, "learn_initial_query": False, "num_denoising": 0, "eval_idx": -1}
-    decoder |= {"num_feature_levels": 2, "num_labels": 80, "lqe_hidden_dim": 64, "num_lqe_layers": 2}
-    model = DFineBackbone(features, anchor_image_size=(320, 320), seed=0, **encoder, **decoder, **common)
-
-    def answer(pixels):
-        """The queries are pooled, since random weights leave their order to rounding."""
-        found = model(pixels)
-        scores, boxes = found["intermediate_logits"][:, -1], found["intermediate_reference_points"][:, -1]
-        return {"scores": tf.reduce_mean(scores, 1), "boxes": tf.reduce_mean(boxes, 1)}
-
-    return export(path, model, answer, images(320, 320, 3))
+    skip_set_up("official.vision.modeling.layers")
+    sys.modules["official.nlp.modeling"] = mock.Mock(
+        **{"layers.TransformerEncoderBlock": object, "layers.TransformerScaffold": object}
+    )
+    return importlib.import_module(f"official.{module}")
 
 
 @workload(1)
-def csp_darknet(path):
-    """The small size of YOLO's backbone."""
-    from keras_hub.models import CSPNetBackbone
-
-    model = CSPNetBackbone(
-        stem_filters=32,
-        stem_kernel_size=3,
-        stem_strides=2,
-        stackwise_depth=[1, 3, 3, 1],
-        stackwise_strides=2,
-        stackwise_num_filters=[64, 128, 256, 512],
-        block_type="dark_block",
-        stage_type="cs3",
-        block_ratio=0.5,
-        activation="silu",
-        image_shape=(320, 320, 3),
+def spinenet(path):
+    """The backbone of a mobile detector, which mixes its scales."""
+    specs = keras.layers.InputSpec(shape=[None, 256, 256, 3])
+    model = model_garden("vision.modeling.backbones.spinenet_mobile").SpineNetMobile(
+        specs, endpoints_num_filters=48
     )
-    return export(path, model, lambda pixels: {"maps": model(pixels)}, images(320, 320, 3))
+    workloads.calibrated(model, floats(4, 256, 256, 3))
+    return export(
+        path, model, lambda pixels: {f"p{k}": x for k, x in model(pixels).items()}, images(256, 256, 3)
+    )
+
+
+@workload(1)
+def attention_unet(path):
+    from keras_unet_collection import models
+
+    model = models.att_unet_2d((192, 192, 3), [32, 64, 128, 256], 4, batch_norm=True, unpool="bilinear")
+    workloads.calibrated(model, floats(2, 192, 192, 3))
+    return export(path, model, lambda pixels: {"classes": model(pixels)}, images(192, 192, 3))
+
+
+@workload(1, 64)
+def kalman_filter(path):
+    """Fifty observations of a body that moves in space, in float64."""
+    import tensorflow_probability as tfp
+
+    def noise(size, scale):
+        return tfp.distributions.MultivariateNormalDiag(scale_diag=np.full(size, scale))
+
+    motion, sensor = (
+        tf.linalg.LinearOperatorFullMatrix(x) for x in (np.eye(6) + np.eye(6, k=3) / 10, np.eye(3, 6))
+    )
+    model = tfp.distributions.LinearGaussianStateSpaceModel(
+        50, motion, noise(6, 0.1), sensor, noise(3, 0.5), noise(6, 1.0)
+    )
+
+    def answer(positions):
+        likelihoods, states, *_ = model.forward_filter(positions)
+        return {"likelihoods": likelihoods, "states": states}
+
+    return export(path, model, answer, lambda n: {"positions": rng.standard_normal((n, 50, 3))})
 
 
 # It comes last, since DeepXDE switches the process to TensorFlow 1.
 @workload(1, 2000)
-def fourier_features(path):
-    """A physics-informed network in float64, with the residual of the heat equation."""
+def elasticity(path):
+    """A network for each field of a plate, in float64, with the residuals of its balance of forces."""
     import deepxde
 
     deepxde.config.set_default_float("float64")
 
     def build():
-        model = deepxde.nn.MsFFN([2, 100, 100, 100, 1], "tanh", "Glorot uniform", sigmas=[1, 10])
+        model = deepxde.nn.PFNN([2, *[[40] * 5] * 4, 5], "tanh", "Glorot uniform")
         model.build()
-        slope = deepxde.grad.jacobian(model.y, model.x, j=1)
-        residual = slope - 0.01 * deepxde.grad.hessian(model.y, model.x)
-        return {"points": model.x}, {"field": model.y, "residual": residual}
+        slopes = [[deepxde.grad.jacobian(model.y, model.x, i, j) for j in (0, 1)] for i in range(5)]
+        forces = slopes[2][0] + slopes[4][1], slopes[4][0] + slopes[3][1]
+        stresses = model.y[:, 4:] - (slopes[0][1] + slopes[1][0]) / 2
+        return {"points": model.x}, {"fields": model.y, "residuals": tf.concat([*forces, stresses], 1)}
 
     workloads.export_v1(path, build)
     return lambda n: {"points": rng.random((n, 2))}

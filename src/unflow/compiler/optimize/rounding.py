@@ -9,6 +9,7 @@ This is Monte Carlo arithmetic.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -44,7 +45,7 @@ class Jitter:
         if not is_inexact(x.dtype):
             return x
         most = np.clip(self._ulps * epsilon(x.dtype), -_LARGEST_JITTER, _LARGEST_JITTER)
-        noise: Array = self._random.uniform(-1, 1, x.shape)
+        noise: Any = self._random.uniform(-1, 1, x.shape)
         if x.dtype.kind == "c":  # The error of each part follows the size of the whole.
             noise = noise + 1j * self._random.uniform(-1, 1, x.shape)
         return np.asarray(x * (1 + most * noise)).astype(x.dtype)
