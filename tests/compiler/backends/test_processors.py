@@ -249,6 +249,6 @@ def test_a_ranker_whose_machine_code_calls_kernels_on_strings():
 
 @both
 def test_sines_of_float32_are_right_to_a_few_units_also_at_their_zeros(kind):
-    x = np.float32([*np.arange(4000) * (np.pi / 2), *np.linspace(-7, 7, 999), 1e-30, 6001, 3e38])
+    x = np.float32([*np.arange(4000) * (np.pi / 2), *np.linspace(-7, 7, 999), 1e-30, 6001, 9e5, 3e38])
     sine, cosine, _ = check(kind, lambda x: [p.sin(x), p.cos(x), p.exp(-x * x)], x[:-1]).run(x)
     np.testing.assert_allclose([sine, cosine], [np.sin(x, dtype=float), np.cos(x, dtype=float)], rtol=4e-7)

@@ -154,19 +154,14 @@ class _Splitter(Retracer):
             return None
         others = "ifft" if kind.startswith("i") else "fft"
         steps = [(kind if axis == axes[-1] else others, axis, n) for axis, n in zip(axes, lengths.tolist())]
-        for each, axis, length in steps:
-            needed = length // 2 + 1 if each == "irfft" else length
-            if (
-                type(x.shape[axis]) is not int
-                or x.shape[axis] < needed
-                or not has_kernel(each, length, needed)
-            ):
+        needs = [length // 2 + 1 if each == "irfft" else length for each, _, length in steps]
+        for (each, axis, length), needed in zip(steps, needs):
+            is_long_enough = type(x.shape[axis]) is int and x.shape[axis] >= needed
+            if not (is_long_enough and has_kernel(each, length, needed)):
                 return None
         parts: Sequence[Tensor] = self._parts(x) if _is_complex(x) else [x]
-        for each, axis, length in steps:
-            parts = [
-                p.slice_axis(part, axis, 0, length // 2 + 1 if each == "irfft" else length) for part in parts
-            ]
+        for axis, needed in zip(axes, needs):
+            parts = [p.slice_axis(part, axis, 0, needed) for part in parts]
         parts = _without_padding(parts, axes)
         for each, axis, length in steps if kind == "irfft" else reversed(steps):
             parts = transform_parts(*parts, kind=each, axis=axis, length=length)

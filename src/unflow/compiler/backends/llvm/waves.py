@@ -38,9 +38,8 @@ _REDUCTIONS = {
 }
 
 
-def _wave(name: str, code: Code, given: Value) -> Value:
-    """The C library takes the lanes with large angles."""
-    most_angle, half_pi, rounder, terms = _REDUCTIONS[given.kind]
+def _by_series(name: str, code: Code, given: Value) -> Value:
+    _, half_pi, rounder, terms = _REDUCTIONS[given.kind]
     shifted, x = code.intrinsic("fmuladd", given, 2 / math.pi, rounder), given
     for part in half_pi:
         x = code.intrinsic("fmuladd", shifted - rounder, -part, x)
@@ -49,9 +48,24 @@ def _wave(name: str, code: Code, given: Value) -> Value:
         series(code, ((-1) ** n / math.factorial(2 * n + odd) for n in range(terms)), x * x) for odd in (1, 0)
     )
     y = code.select(code.equal(quarters & 1, 0), sine * x, cosine)
-    y = code.select(code.equal(quarters & 2, 0), y, -y)
-    with code.when(code.any_lane(is_large := code.intrinsic("fabs", given) > most_angle)):
-        code.give(code.select(is_large, from_c(code, name, given), y))
+    return code.select(code.equal(quarters & 2, 0), y, -y)
+
+
+def _wave(name: str, code: Code, x: Value) -> Value:
+    """The lanes with large angles go to float64, and those with huge ones to the C library."""
+    y, size = _by_series(name, code, x), code.intrinsic("fabs", x)
+    with code.when(code.any_lane(is_large := size > _REDUCTIONS[x.kind].most_angle)):
+        # What is loaded here is not worked on sooner, for all angles.
+        code.store(x, room := code.scratch(8 * x.lanes), lanes := code.ramp(0, x.lanes))
+        given, wide = code.load(room, lanes, x.kind), y
+        if x.kind == FLOAT:
+            precise = _by_series(name, code, code.change("fpext", given, DOUBLE))
+            wide = code.select(is_large, code.change("fptrunc", precise, FLOAT), y)
+        with code.when(
+            code.any_lane(is_huge := code.intrinsic("fabs", given) > _REDUCTIONS[DOUBLE].most_angle)
+        ):
+            code.give(code.select(is_huge, from_c(code, name, given), wide))
+        code.give(wide)
     return y
 
 

@@ -70,12 +70,8 @@ def skipping_kernel(tile: Tile) -> int:
         return all_flags + quotient(offset, span) * (_TALLEST_STRIP * WORD)
 
     def sample(at: Value, found: Value) -> list[Value]:
-        return [
-            found
-            + code.count_bits(
-                not_zero(quotient(rows * at, _SAMPLES), quotient((depth - span) * at, _SAMPLES))
-            )
-        ]
+        row, start = (quotient(each * at, _SAMPLES) for each in (rows, depth - span))
+        return [found + code.count_bits(not_zero(row, start))]
 
     def multiply_row(
         sources: list[Value], row: Value, step: Value, flags: Value, earlier: Value
