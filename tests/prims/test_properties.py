@@ -260,6 +260,7 @@ EXAMPLES = {
     "signals": (
         lambda x: [
             fourier.transform(x, np.int32([4]), kind="rfft", axes=(1,), dtype=np.dtype("c8"), pad=False),
+            *fourier.transform_parts(x, x, kind="ifft", axis=1, length=8),
             audio.Mfcc(x, np.int32(16000), filterbank_channel_count=3, dct_coefficient_count=2),
         ],
         X,
