@@ -73,7 +73,12 @@ def export_user_tower(path, kind, **options):
 
 @workload(1, 256)
 def mind(path):
-    return export_user_tower(path, "MIND", k_max=4, user_dnn_hidden_units=(128, 32))
+    """Its routing starts from fixed numbers in place of random ones, so that answers can be compared."""
+    start = floats(50, 4, 1)
+    with mock.patch.object(
+        tf.compat.v1, "truncated_normal", lambda shape, **_: tf.broadcast_to(start, shape)
+    ):
+        return export_user_tower(path, "MIND", k_max=4, user_dnn_hidden_units=(128, 32))
 
 
 @workload(1, 256)
