@@ -15,6 +15,7 @@ from reference import Reference, tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 import unflow
+from unflow._process import background
 
 
 def median_seconds(call):
@@ -54,6 +55,9 @@ def measure(folder):
             for function in pair * 3:
                 function()
             if call.get("outputs") or call.get("fetches"):  # Not an initialiser.
+                for _ in range(2):  # What calls set compiling is finished first, as in a process that lasts.
+                    median_seconds(pair[0])
+                    background.wait()
                 figures.append([median_seconds(function) for function in pair])
     return [1e3 * statistics.mean(column) for column in zip(*figures)]
 
