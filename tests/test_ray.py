@@ -180,8 +180,8 @@ def test_two_replicas_answer_eas_and_rest(ray, tmp_path):
 
     try:
         for call in (eas, rest):
-            before = answered_by_replica()
             for _ in range(20):  # Ray's router may favour one replica for a while.
+                before = answered_by_replica()
                 with ThreadPoolExecutor(8) as pool:
                     assert list(pool.map(call, range(100))) == [[x / 2 + 2] for x in range(100)]
                 if (answered_by_replica() - before > 8).all():

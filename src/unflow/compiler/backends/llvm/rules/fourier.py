@@ -12,6 +12,7 @@ from unflow.compiler.backends.llvm.ir import Number, Value
 from unflow.compiler.backends.llvm.machine import Machine
 from unflow.compiler.backends.llvm.rules.movement import replaced, transpose
 from unflow.compiler.backends.llvm.rules.registry import rule
+from unflow.compiler.backends.llvm.rules.scatter import require_shape
 from unflow.compiler.backends.llvm.tensors import Buffer, LazyTensor, is_one
 from unflow.ir.sizes import Dim
 from unflow.ir.values import Tensor
@@ -51,8 +52,7 @@ def transform(m: Machine, *parts: LazyTensor, kind: str, axis: int, length: int)
             transpose(m, x, perm=swap) for x in transform(m, *swapped, kind=kind, axis=last, length=length)
         ]
     for x in parts[1:]:
-        for size, wanted in zip(x.shape, shape):
-            m.require_equal(size, wanted)
+        require_shape(m, x, shape)
     outer, count = math.prod(shape[:axis]), length // 2 + 1 if kind == "rfft" else length
     inputs = [m.stored(x).with_shape([outer, shape[axis], inner]) for x in parts]
     outputs = [m.empty([outer, count, inner], dtype) for _ in range(1 if kind == "irfft" else 2)]

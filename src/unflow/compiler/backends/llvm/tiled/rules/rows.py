@@ -17,8 +17,8 @@ from unflow.compiler.backends.llvm.tiled.rules.table import rule
 from unflow.kernels import formulas
 from unflow.prims import fused
 
-_TASK_ELEMENTS = 2**12
-_EXP_STEPS = 4
+_PASSES, _EXP_STEPS = 2, 4
+"""The work of an element of a long row, and of a short one, in cheap steps."""
 _BLOCK = 2**12
 """Elements are summed in blocks of this many, so that long sums stay accurate."""
 
@@ -62,14 +62,7 @@ def exponentials(m: TiledMachine, line: Buffer, width: Number, peak: Value) -> V
 
 def _lines(m: TiledMachine, x: LazyTensor) -> Iterator[tuple[Index, Buffer]]:
     """Each row's index, and room for it and one more vector."""
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    rooms = m.for_each_thread(width + m.lanes)
-    groups = m.ceiling(rows, m.larger(m.quotient(_TASK_ELEMENTS, width), 1))
-    for thread, group in m.tasks(groups):
-        first, last = m.part_of(rows, groups, group)
-        line = rooms(thread)
-        for _, index in m.rows(first, last - first, x.shape[:-1]):
-            yield index, line
+    return m.each_with_room(x.shape[:-1], _PASSES * x.shape[-1], x.shape[-1] + m.lanes, x.dtype)
 
 
 def _softmax_of_short_rows(m: TiledMachine, x: LazyTensor, log: bool) -> LazyTensor:
